@@ -1,0 +1,76 @@
+// Kernels that treat each row alone: RMS norm, and head norm with rotation and the cache write.
+#pragma once
+
+#include "vector.h"
+
+namespace foredraft {
+namespace {
+
+constexpr Index kRowsWorthThreads = 16;
+
+inline void norm_row(const float* input, const float* weight, float* output, Index width, float epsilon) {
+  Vec squares = {};
+  Index column = 0;
+  for (; column + kLanes <= width; column += kLanes)
+    squares = multiply_add(load(input + column), load(input + column), squares);
+  float total = sum_lanes(squares);
+  for (; column < width; ++column) total += input[column] * input[column];
+  const float scale = 1.0f / __builtin_sqrtf(total / width + epsilon);
+  for (column = 0; column < width; ++column) output[column] = input[column] * scale * weight[column];
+}
+
+// An OpenMP region of one thread is not free, so few rows skip it altogether.
+template <class Body>
+inline void for_each_row(Index rows, int threads, Body body) {
+  if (rows < kRowsWorthThreads) {
+    for (Index row = 0; row < rows; ++row) body(row);
+    return;
+  }
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (Index row = 0; row < rows; ++row) body(row);
+}
+
+void norm(const NormArgs& args, int threads) {
+  for_each_row(args.rows, threads, [&](Index row) {
+    norm_row(args.input + row * args.width, args.weight, args.output + row * args.width, args.width, args.epsilon);
+  });
+}
+
+inline void rotate_head(float* head, const float* rotation, Index half) {
+  for (Index i = 0; i < half; ++i) {
+    const float x = head[i], y = head[half + i], cosine = rotation[i], sine = rotation[half + i];
+    head[i] = x * cosine - y * sine;
+    head[half + i] = y * cosine + x * sine;
+  }
+}
+
+template <class T>
+void rotate_and_store_row(const RotaryArgs& args, Index row) {
+  const CacheLayer& cache = args.cache;
+  const Index size = cache.head_size;
+  float* heads = args.qkv + row * (args.query_heads + 2 * cache.kv_heads) * size;
+  for (Index head = 0; head < args.query_heads + cache.kv_heads; ++head) {
+    const float* weight = head < args.query_heads ? args.query_norm : args.key_norm;
+    if (weight) norm_row(heads + head * size, weight, heads + head * size, size, args.epsilon);
+    rotate_head(heads + head * size, args.rotation + row * size, size / 2);
+  }
+  const Index page = args.slots[row] / kPageSize, offset = args.slots[row] % kPageSize;
+  for (Index head = 0; head < cache.kv_heads; ++head) {
+    const float* key = heads + (args.query_heads + head) * size;
+    const float* value = key + cache.kv_heads * size;
+    const Index block = page * cache.kv_heads + head;
+    T* keys = static_cast<T*>(cache.keys) + block * size * kPageSize + offset;
+    T* values = static_cast<T*>(cache.values) + (block * kPageSize + offset) * cache.value_stride;
+    for (Index i = 0; i < size; ++i) narrow(key[i], keys[i * kPageSize]);
+    for (Index i = 0; i < size; ++i) narrow(value[i], values[i]);
+  }
+}
+
+void rotate_and_store(const RotaryArgs& args, int threads) {
+  for_each_row(args.rows, threads, [&](Index row) {
+    args.cache.bf16 ? rotate_and_store_row<Bf16>(args, row) : rotate_and_store_row<float>(args, row);
+  });
+}
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,94 @@
+// Loads, stores and lane-wise maths on the including file's Vec.
+#pragma once
+
+#include "kernels.h"
+
+namespace foredraft {
+namespace {
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr Index kPanel = 2 * kLanes;  // columns in a panel
+constexpr Index kCacheLine = 64;
+
+inline Index smaller(Index a, Index b) { return a < b ? a : b; }
+inline Index larger(Index a, Index b) { return a > b ? a : b; }
+inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+
+inline Vec splat(float value) { return value - Vec{}; }
+
+inline Vec load(const float* source) {
+  Vec vector;
+  __builtin_memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+inline void store(float* target, Vec vector) { __builtin_memcpy(target, &vector, sizeof vector); }
+
+// One step of a panel. Two bf16 columns share a 32-bit lane, so that each widens with one instruction:
+// `first` gets the even columns and `second` the odd ones. In fp32 they get the two halves.
+struct Pair {
+  Vec first, second;
+};
+
+inline Pair load_pair(const float* source) { return {load(source), load(source + kLanes)}; }
+
+inline Pair load_pair(const Bf16* source) {
+  Bits bits;
+  __builtin_memcpy(&bits, source, sizeof bits);
+  return {(Vec)(bits << 16), (Vec)(bits & 0xffff0000u)};
+}
+
+// Writes sums in the memory order of the T columns that they came from.
+template <class T>
+inline void store_pair(float* target, Pair pair) {
+  float first[kLanes], second[kLanes];
+  store(first, pair.first);
+  store(second, pair.second);
+  constexpr bool shared_lanes = sizeof(T) == sizeof(Bf16);
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    target[shared_lanes ? 2 * lane : lane] = first[lane];
+    target[shared_lanes ? 2 * lane + 1 : kLanes + lane] = second[lane];
+  }
+}
+
+inline void narrow(float value, float& target) { target = value; }
+
+inline void narrow(float value, Bf16& target) {
+  std::uint32_t bits;
+  __builtin_memcpy(&bits, &value, sizeof bits);
+  const std::uint32_t nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+  target.bits = value == value ? nearest_even >> 16 : 0x7fc0;
+}
+
+inline float sum_lanes(Vec vector) {
+  float total = 0;
+  for (Index lane = 0; lane < kLanes; ++lane) total += vector[lane];
+  return total;
+}
+
+inline float max_lane(Vec vector) {
+  float most = vector[0];
+  for (Index lane = 1; lane < kLanes; ++lane) most = vector[lane] > most ? vector[lane] : most;
+  return most;
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2. Exactly zero where the result would be subnormal.
+inline Vec exponential(Vec x) {
+  const auto underflows = x < -87.0f;
+  x = underflows ? Vec{} : x;
+  x = x > 88.0f ? splat(88.0f) : x;
+  const Vec rounder = splat(12582912.0f);  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  const Vec shifted = multiply_add(x, splat(1.44269504f), rounder);
+  const Vec n = shifted - rounder;
+  Vec r = multiply_add(n, splat(-0.693359375f), x);  // ln(2) in two parts; the first product is exact
+  r = multiply_add(n, splat(2.12194440e-4f), r);
+  constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Vec series = splat(1.0f / 5040);
+  for (float coefficient : taylor) series = multiply_add(series, r, splat(coefficient));
+  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return underflows ? Vec{} : series * power;
+}
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,1 @@
+"""Paged keys and values, and the bookkeeping of their pages."""

@@ -1,0 +1,55 @@
+"""The memory behind the pages: every layer's keys and values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from foredraft.batch import PAGE_SIZE, Span, pages_for, slot_of
+from foredraft.memory import Region
+from foredraft.ops.protocol import Ops
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    num_layers: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def value_size(self) -> int:
+        """Values are padded to whole panels of the widest instruction set."""
+        return pages_for(self.head_size) * PAGE_SIZE
+
+    @property
+    def page_bytes(self) -> int:
+        return self.num_layers * self.kv_heads * PAGE_SIZE * (self.head_size + self.value_size) * self.dtype.itemsize
+
+
+NO_CACHE = CacheShape(num_layers=0, kv_heads=0, head_size=0, dtype=torch.float32)
+
+
+class KVCache:
+    def __init__(self, ops: Ops, shape: CacheShape, num_pages: int) -> None:
+        self._region = Region(max(shape.page_bytes * num_pages, shape.dtype.itemsize))
+        numbers = self._region.bytes[: shape.page_bytes * num_pages].view(shape.dtype)
+        blocks = (shape.num_layers, num_pages, shape.kv_heads)
+        num_keys = shape.num_layers * num_pages * shape.kv_heads * shape.head_size * PAGE_SIZE
+        self.keys = numbers[:num_keys].view(*blocks, shape.head_size, PAGE_SIZE)
+        self.values = numbers[num_keys:].view(*blocks, PAGE_SIZE, shape.value_size)
+        self.layers = [ops.cache_layer(self.keys[layer], self.values[layer]) for layer in range(shape.num_layers)]
+
+    def commit(self, span: Span, path: Sequence[int]) -> None:
+        """Keep the span's rows on `path`, as the entries that follow its cached context."""
+        # A path ascends, so no move overwrites a row that a later move reads.
+        for place, row in enumerate(path):
+            if place != row:
+                page, offset = divmod(slot_of(span.pages, span.num_cached + place), PAGE_SIZE)
+                from_page, from_offset = divmod(slot_of(span.pages, span.num_cached + row), PAGE_SIZE)
+                self.keys[:, page, :, :, offset] = self.keys[:, from_page, :, :, from_offset]
+                self.values[:, page, :, offset] = self.values[:, from_page, :, from_offset]
+
+    def discard(self) -> None:
+        """Give the memory back to the system. No page may be in use."""
+        self._region.discard()

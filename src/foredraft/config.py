@@ -1,0 +1,108 @@
+"""The engine's options, checked once."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from foredraft.errors import OptionError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MAX_NUM_SEQS = 32
+DEFAULT_MAX_NUM_BATCHED_TOKENS = 512
+MAX_THREADS = 1024
+
+Name = str | os.PathLike[str]
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def not_supported_yet(what: str, instead: str) -> OptionError:
+    return OptionError(f"{what} is not supported yet; {instead}")
+
+
+def check_count(option: str, value: object, *, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise OptionError(f"{option} ({flag(option)}) must be a whole number of at least 1, not {value!r}")
+    if most is not None and value > most:
+        raise OptionError(f"{option} ({flag(option)}) must be at most {most}, not {value}")
+
+
+def check_choice(option: str, value: object, supported: Sequence[str], planned: Sequence[str] = ()) -> None:
+    choices = " or ".join(supported)
+    if value in planned:
+        raise not_supported_yet(f"{flag(option)} {value}", f"use {choices}")
+    if value not in supported:
+        raise OptionError(f"{option} ({flag(option)}) must be {choices}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: Name = DEFAULT_MODEL
+    drafter: Name | Sequence[Name] | None = "auto"
+    draft_tokens: int | Literal["auto"] = "auto"
+    draft_rope: str = "auto"
+    verify: str = "coupled"
+    weights: str = "auto"
+    draft_weights: str = "auto"
+    backend: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = DEFAULT_MAX_NUM_SEQS
+    max_num_batched_tokens: int = DEFAULT_MAX_NUM_BATCHED_TOKENS
+    kv_cache_memory_bytes: int | None = None
+    tensor_parallel_size: int = 1
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("model", self.model)
+        check_choice("draft_rope", self.draft_rope, ["auto", "split-half"], ["interleaved"])
+        check_choice("verify", self.verify, ["coupled"], ["rejection"])
+        check_choice("weights", self.weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
+        check_choice("draft_weights", self.draft_weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
+        check_choice("backend", self.backend, ["auto", "cpu", "torch"], ["cuda"])
+        for option in ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size"):
+            check_count(option, getattr(self, option))
+        for option in ("max_model_len", "kv_cache_memory_bytes"):
+            if getattr(self, option) is not None:
+                check_count(option, getattr(self, option))
+        if self.threads is not None:
+            check_count("threads", self.threads, most=MAX_THREADS)
+        if self.tensor_parallel_size != 1:
+            raise not_supported_yet(f"--tensor-parallel-size {self.tensor_parallel_size}", "use 1")
+        self._check_drafting()
+
+    @property
+    def drafter_name(self) -> Name:
+        """A `str` may be a keyword such as "auto". A path object is always a folder."""
+        if self.drafter is None:
+            return "none"
+        if isinstance(self.drafter, str) or not isinstance(self.drafter, Sequence):
+            return self.drafter
+        if len(self.drafter) > 1:
+            raise not_supported_yet("merging several drafters (a repeated --drafter)", "name one")
+        return self.drafter[0] if self.drafter else "none"
+
+    @property
+    def drafting_options(self) -> list[str]:
+        """The flags given that mean nothing without a drafter."""
+        return [flag(name) for name in ("draft_tokens", "draft_rope", "draft_weights") if getattr(self, name) != "auto"]
+
+    def _check_drafting(self) -> None:
+        name = self.drafter_name
+        _check_name("drafter", name)
+        if name in ("ngram", "mtp"):
+            raise not_supported_yet(f"--drafter {name}", "use auto, none, bundled, or a DFlash hub id or folder")
+        if self.draft_tokens != "auto":
+            check_count("draft_tokens", self.draft_tokens)
+            if self.draft_tokens >= self.max_num_batched_tokens:
+                raise OptionError(
+                    f"--draft-tokens {self.draft_tokens} needs passes of {self.draft_tokens + 1} rows, but "
+                    f"--max-num-batched-tokens is {self.max_num_batched_tokens}; raise it, or draft less"
+                )
+
+
+def _check_name(option: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise OptionError(f"{option} ({flag(option)}) must be a hub id or a folder, not {value!r}")

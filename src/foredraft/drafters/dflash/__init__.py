@@ -1,0 +1,1 @@
+"""DFlash: a few layers that read the target's features and guess a whole block in one pass."""

@@ -1,0 +1,39 @@
+"""A drafter's life cycle: declare its needs, observe what is committed, propose, release."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from foredraft.batch import Batch, Draft
+from foredraft.cache.kv import CacheShape, KVCache
+
+
+@dataclass(frozen=True, slots=True)
+class DraftQuery:
+    """The drafter has observed all of `tokens` but the last, the anchor. `pages` hold `max_tokens` entries more."""
+
+    request_id: int
+    tokens: Sequence[int]
+    pages: Sequence[int]
+    max_tokens: int
+
+
+class Drafter(Protocol):
+    @property
+    def taps(self) -> Sequence[int]:
+        """The target's states that `observe` receives, side by side: tap j enters layer j."""
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        """The engine keeps a cache of this shape, under the same page numbers as the target's."""
+
+    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+        """Take in the rows that a step committed, as chains, in order. Rejected rows never come."""
+
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache) -> list[Draft]:
+        """One draft for each query, with at most its `max_tokens` nodes."""
+
+    def release(self, request_id: int) -> None:
+        """Forget a request that has left."""

@@ -1,0 +1,68 @@
+"""The engine's sizes, settled from the options, the model and the free memory."""
+
+import logging
+from dataclasses import dataclass
+
+from foredraft.batch import PAGE_SIZE, pages_for
+from foredraft.config import EngineConfig
+from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
+from foredraft.memory import available_bytes, format_bytes
+from foredraft.models.spec import TargetSpec
+from foredraft.request import SamplingParams
+
+_log = logging.getLogger(__name__)
+
+_CACHE_SHARE_OF_FREE_MEMORY = 0.6
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_rows: int
+    draft_tokens: int
+    num_pages: int
+
+    @classmethod
+    def settle(cls, config: EngineConfig, spec: TargetSpec, page_bytes: int, draft_tokens: int) -> "Limits":
+        """Call it with the weights loaded. `page_bytes` counts the target's and the drafter's share of a page."""
+        length = wanted_length(config, spec)
+        free = available_bytes()
+        budget = config.kv_cache_memory_bytes or int(free * _CACHE_SHARE_OF_FREE_MEMORY)
+        num_pages = min(budget // page_bytes, config.max_num_seqs * pages_for(length))
+        if num_pages * page_bytes > free:
+            raise InsufficientMemoryError(
+                f"--kv-cache-memory-bytes asks for {format_bytes(budget)}, but {format_bytes(free)} is free; lower it"
+            )
+        if num_pages < pages_for(length):
+            shortage = (
+                f"a context of {length} tokens needs {format_bytes(pages_for(length) * page_bytes)} of KV cache, "
+                f"but there is memory for {format_bytes(budget)}"
+            )
+            if config.max_model_len is not None or num_pages == 0:
+                raise InsufficientMemoryError(f"{shortage}; lower --max-model-len or raise --kv-cache-memory-bytes")
+            length = num_pages * PAGE_SIZE
+            _log.warning("%s; limiting the context to %d tokens", shortage, length)
+        max_rows = config.max_num_batched_tokens
+        return cls(length, config.max_num_seqs, max_rows, min(draft_tokens, max_rows - 1), num_pages)
+
+    def max_length(self, num_prompt_tokens: int, params: SamplingParams) -> int:
+        return min(self.max_model_len, num_prompt_tokens + (params.max_tokens or self.max_model_len))
+
+    def check_prompt_length(self, num_tokens: int, *, exact: bool = True) -> None:
+        if num_tokens == 0:
+            raise PromptError("the prompt is empty; give at least one token")
+        if num_tokens >= self.max_model_len:
+            raise PromptError(
+                f"the prompt is too long: it has {'' if exact else 'at least '}{num_tokens} tokens, and prompt and "
+                f"reply must fit in {self.max_model_len} (--max-model-len); shorten it"
+            )
+
+
+def wanted_length(config: EngineConfig, spec: TargetSpec) -> int:
+    if config.max_model_len is not None and config.max_model_len > spec.context_length:
+        raise OptionError(
+            f"--max-model-len {config.max_model_len} is more than the {spec.context_length} tokens that {spec.name} "
+            "can read; lower it"
+        )
+    return config.max_model_len or spec.context_length

@@ -1,0 +1,77 @@
+"""A reply in the making: where it ends, and what it cost."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from foredraft.engine.text import ReplyText
+from foredraft.request import Completion, Delta, FinishReason, Request
+
+
+class Reply:
+    def __init__(self, request: Request, text: ReplyText, end_tokens: Collection[int]) -> None:
+        self.request = request
+        self.text = text
+        self.finish_reason: FinishReason | None = None
+        self.steps = 0
+        self.drafted: Counter[int] = Counter()  # by draft position, from 1: the steps whose draft reached it
+        self.accepted: Counter[int] = Counter()  # and the steps that kept the token there
+        self.started_at: float | None = None
+        self._end_tokens = end_tokens
+        self._first_token_at = self._last_token_at = 0.0
+        self._num_tokens_streamed = self._num_characters_streamed = 0
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.request.tokens[self.request.num_prompt_tokens :]
+
+    def extend(self, tokens: Sequence[int], draft_depth: int, now: float) -> int:
+        """Add a step's tokens, the accepted draft and then the target's own, until one ends the reply.
+
+        Returns how many were kept.
+        """
+        self._last_token_at = now
+        if self.request.decoding:
+            self.steps += 1
+        else:
+            self._first_token_at = self._last_token_at
+        num_kept = 0
+        while num_kept < len(tokens) and self.finish_reason is None:
+            self._add(tokens[num_kept])
+            num_kept += 1
+        self.drafted.update(range(1, draft_depth + 1))
+        self.accepted.update(range(1, min(num_kept, len(tokens) - 1) + 1))
+        return num_kept
+
+    def take_delta(self, id: str | int = 0) -> Delta:
+        """What is new since the last call."""
+        end = len(self.text.text) if self.finish_reason else self.text.settled_length
+        text = self.text.text[self._num_characters_streamed : end]
+        token_ids = self.request.tokens[self.request.num_prompt_tokens + self._num_tokens_streamed :]
+        self._num_characters_streamed += len(text)
+        self._num_tokens_streamed += len(token_ids)
+        return Delta(text=text, token_ids=token_ids, completion=self.completion(id) if self.finish_reason else None)
+
+    def completion(self, id: str | int) -> Completion:
+        if self.finish_reason is None or self.started_at is None:
+            raise RuntimeError("the reply is not finished")
+        token_ids = self.token_ids
+        return Completion(
+            id=id,
+            text=self.text.text,
+            token_ids=token_ids,
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.request.num_prompt_tokens,
+            steps=self.steps,
+            accept_length=(len(token_ids) - 1) / self.steps if self.steps else 1.0,
+            first_token_seconds=self._first_token_at - self.started_at,
+            decode_seconds=self._last_token_at - self._first_token_at,
+        )
+
+    def _add(self, token: int) -> None:
+        self.request.tokens.append(token)
+        ends = token in self._end_tokens
+        if not ends:
+            self.text.add(token)
+        if ends or self.text.stopped or len(self.request.tokens) == self.request.max_length:
+            self.text.flush()
+            self.finish_reason = "stop" if ends or self.text.stopped else "length"

@@ -1,0 +1,55 @@
+"""A reply's text, built token by token and cut at the first stop string."""
+
+from collections.abc import Callable, Sequence
+
+_PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4
+
+
+class ReplyText:
+    """Sees one token at a time, so that the text cannot depend on how the tokens were grouped into steps."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self.text = ""
+        self.stopped = False
+        self._decode = decode
+        self._stops = stops
+        self._longest_stop = max(map(len, stops), default=1)
+        # A token's text depends on the ones before it (a leading space, a split character), so a few stay in view.
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        if decode(self._context).endswith(_PARTIAL_CHARACTER):
+            self._context = []
+        self._pending: list[int] = []
+        self._num_pending_shown = 0  # characters
+
+    def add(self, token: int) -> None:
+        self._pending.append(token)
+        pending = self._pending_text()
+        whole = pending.rstrip(_PARTIAL_CHARACTER)
+        self._extend(whole[self._num_pending_shown :])
+        self._num_pending_shown = max(self._num_pending_shown, len(whole))
+        if pending and whole == pending:
+            self._context, self._pending, self._num_pending_shown = self._pending, [], 0
+
+    def flush(self) -> None:
+        """End the reply, even in the middle of a character."""
+        if self._pending and not self.stopped:
+            self._extend(self._pending_text()[self._num_pending_shown :])
+        self._pending = []
+
+    @property
+    def settled_length(self) -> int:
+        """How much of the text can be shown: the rest may yet turn out to begin a stop string."""
+        for start in range(max(0, len(self.text) - self._longest_stop + 1), len(self.text)):
+            if any(stop.startswith(self.text[start:]) for stop in self._stops):
+                return start
+        return len(self.text)
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+    def _extend(self, piece: str) -> None:
+        start = max(0, len(self.text) - self._longest_stop + 1)
+        self.text += piece
+        if found := [index for stop in self._stops if (index := self.text.find(stop, start)) >= 0]:
+            self.text, self.stopped = self.text[: min(found)], True

@@ -1,0 +1,32 @@
+"""Mistakes that a user can make. Each message is one line that names the cause and the fix."""
+
+
+class ForedraftError(Exception):
+    """Base class of every error that is caused by input and not by a fault in Foredraft."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(line.strip() for line in message.splitlines()))
+
+
+class OptionError(ForedraftError):
+    """An option has a wrong value, or one that is not supported."""
+
+
+class CheckpointError(ForedraftError):
+    """A model or drafter is missing, damaged or of an unsupported kind."""
+
+
+class DrafterMismatchError(CheckpointError):
+    """A drafter was made for a target of another shape."""
+
+
+class PromptError(ForedraftError):
+    """A prompt, or a file of prompts, cannot be used."""
+
+
+class InsufficientMemoryError(ForedraftError):
+    """The weights or the cache do not fit."""
+
+
+class TrainingError(ForedraftError):
+    """A training run cannot start or go on."""

@@ -1,0 +1,28 @@
+"""Writing files so that an interruption leaves the old content or the new, never a part."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path to write, which takes the place of `path` if the block ends well."""
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode  # safetensors makes its files private
+        yield temporary
+        temporary.chmod(usual_mode)
+        with temporary.open("rb") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

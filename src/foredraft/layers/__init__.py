@@ -1,0 +1,1 @@
+"""The building blocks that targets and drafters share."""

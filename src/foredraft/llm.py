@@ -1,0 +1,169 @@
+"""The Python API."""
+
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal, Self
+
+from foredraft.config import (
+    DEFAULT_MAX_NUM_BATCHED_TOKENS,
+    DEFAULT_MAX_NUM_SEQS,
+    DEFAULT_MODEL,
+    EngineConfig,
+    Name,
+)
+from foredraft.engine.core import Engine
+from foredraft.engine.loading import load
+from foredraft.engine.prompts import encode_conversation, encode_raw
+from foredraft.engine.reply import Reply
+from foredraft.errors import ForedraftError, OptionError, PromptError
+from foredraft.prompt_files import blaming
+from foredraft.request import Completion, Conversation, Delta, SamplingParams, require_greedy
+
+Prompt = str | Sequence[int]
+
+
+class LLM:
+    """A loaded model and its drafter. The options are the command's engine flags; docs/usage.md describes them.
+
+    Threads may share one: their requests run in the same batch. With no `params`, decoding is greedy.
+    """
+
+    def __init__(
+        self,
+        model: Name = DEFAULT_MODEL,
+        *,
+        drafter: Name | Sequence[Name] | None = "auto",
+        draft_tokens: int | Literal["auto"] = "auto",
+        draft_rope: str = "auto",
+        verify: str = "coupled",
+        weights: str = "auto",
+        draft_weights: str = "auto",
+        backend: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int = DEFAULT_MAX_NUM_SEQS,
+        max_num_batched_tokens: int = DEFAULT_MAX_NUM_BATCHED_TOKENS,
+        kv_cache_memory_bytes: int | None = None,
+        tensor_parallel_size: int = 1,
+        threads: int | None = None,
+    ) -> None:
+        config = EngineConfig(
+            model=model,
+            drafter=drafter,
+            draft_tokens=draft_tokens,
+            draft_rope=draft_rope,
+            verify=verify,
+            weights=weights,
+            draft_weights=draft_weights,
+            backend=backend,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            tensor_parallel_size=tensor_parallel_size,
+            threads=threads,
+        )
+        self._engine: Engine | None = load(config).engine()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the weights and the cache."""
+        with self._lock:
+            self._engine = None
+
+    def generate(
+        self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Completion]:
+        """Continue raw texts or lists of token ids, with no chat template. Completions come in the prompts' order."""
+        if not isinstance(prompts, Iterable):
+            raise PromptError("prompts must be a list of strings or of token id lists")
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise OptionError(f"there are {len(prompts)} prompts but {len(each)} params; give one, or one for each")
+        with self._open() as engine:
+            checked = []
+            for index, prompt in enumerate(prompts):
+                with blaming(f"prompts[{index}]"):
+                    checked.append((encode_raw(engine, prompt), _checked(each[index])))
+        return self._complete(checked)
+
+    def chat(self, messages: Conversation, params: SamplingParams | None = None) -> Completion:
+        """The assistant's next turn."""
+        with self._open() as engine:
+            prompt = encode_conversation(engine, messages)
+        return self._complete([(prompt, _checked(params))])[0]
+
+    def stream(
+        self, messages: Conversation | Prompt, params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """The assistant's next turn as it is written; or, given text or token ids, their raw continuation.
+
+        Bad input raises here, not at the first delta. Closing the generator cancels the request.
+        """
+        with self._open() as engine:
+            if isinstance(messages, Sequence) and messages and not isinstance(messages[0], Mapping):
+                prompt = encode_raw(engine, messages)  # type: ignore[arg-type]
+            else:
+                prompt = encode_conversation(engine, messages)  # type: ignore[arg-type]
+        return self._deltas(prompt, _checked(params))
+
+    def _complete(self, requests: Sequence[tuple[list[int], SamplingParams]]) -> list[Completion]:
+        with self._submitted(requests) as replies:
+            for reply in replies:
+                while reply.finish_reason is None:
+                    self._advance(reply)
+            return [reply.completion(index) for index, reply in enumerate(replies)]
+
+    def _deltas(self, prompt: list[int], params: SamplingParams) -> Generator[Delta, None, None]:
+        with self._submitted([(prompt, params)]) as (reply,):
+            while True:
+                with self._lock:
+                    self._advance(reply)
+                    delta = reply.take_delta()
+                if delta.token_ids or delta.completion:
+                    yield delta
+                if delta.completion:
+                    return
+
+    def _advance(self, reply: Reply) -> None:
+        with self._open() as engine:
+            if reply.finish_reason is None:  # another thread's step may have finished it
+                if not engine.is_running(reply):
+                    raise ForedraftError("the request was lost when a step was interrupted; send it again")
+                engine.step()
+
+    @contextmanager
+    def _submitted(self, requests: Sequence[tuple[list[int], SamplingParams]]) -> Iterator[list[Reply]]:
+        replies: list[Reply] = []
+        try:
+            with self._open() as engine:
+                replies.extend(engine.submit(prompt, params) for prompt, params in requests)
+            del engine  # a suspended stream must not keep the weights alive after close()
+            yield replies
+        finally:
+            with self._lock:
+                for reply in replies if self._engine else ():
+                    self._engine.release(reply)  # type: ignore[union-attr]
+
+    @contextmanager
+    def _open(self) -> Iterator[Engine]:
+        with self._lock:
+            if self._engine is None:
+                raise ForedraftError("this LLM is closed; make a new one")
+            yield self._engine
+
+
+def _checked(params: object) -> SamplingParams:
+    if params is None:
+        return SamplingParams(temperature=0)
+    if not isinstance(params, SamplingParams):
+        raise OptionError(f"params must be SamplingParams, not {type(params).__name__}")
+    require_greedy(params)
+    return params

@@ -1,0 +1,93 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from foredraft.config import Name
+from foredraft.errors import CheckpointError
+
+
+class Checkpoint:
+    """Hub files are fetched one by one as they are needed, all from the revision of `config.json`.
+
+    A file that is already in the hub's cache is used without asking the network.
+    """
+
+    def __init__(self, name: Name) -> None:
+        self.name = os.fspath(name)
+        self._revision: str | None = None
+        self._was_cached = False
+        self.folder = Path(os.path.expanduser(self.name))
+        self._on_hub = not os.path.isdir(self.folder)
+        if self._on_hub:
+            self.folder = self._find_on_hub(is_path=not isinstance(name, str))
+            self._revision = self.folder.name
+        config = self.read_json("config.json")
+        if config is None:
+            raise CheckpointError(f"{self.name} has no config.json; name a model in the Hugging Face format")
+        self.config = config
+
+    def find(self, filename: str) -> Path | None:
+        path = self.folder / filename
+        if self._on_hub and not path.is_file():
+            self._download(filename)
+        return path if path.is_file() else None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        path = self.find(filename)
+        if path is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} cannot be read as JSON ({error}); fix it or download it again") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} must hold a JSON object; fix it or download it again")
+        return content
+
+    def _find_on_hub(self, is_path: bool) -> Path:
+        if os.path.exists(self.folder):
+            raise CheckpointError(f"{self.name} is a file; name the folder that holds config.json and *.safetensors")
+        try:
+            cached = None if is_path else huggingface_hub.try_to_load_from_cache(self.name, "config.json")
+        except hub_errors.HFValidationError:
+            is_path = True
+        if is_path:
+            raise CheckpointError(f"the folder {self.name} does not exist; name a model's folder or its hub id")
+        self._was_cached = isinstance(cached, str)
+        path = cached if isinstance(cached, str) else self._download("config.json")
+        if path is None:
+            raise self._not_found()
+        return Path(path).parent
+
+    def _download(self, filename: str) -> str | None:
+        known = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
+        if known is huggingface_hub._CACHED_NO_EXIST:
+            return None
+        try:
+            return huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision)
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
+        except hub_errors.GatedRepoError as error:
+            raise CheckpointError(f"{self.name} is gated; accept its terms on huggingface.co and log in") from error
+        except hub_errors.RepositoryNotFoundError as error:
+            raise self._not_found() from error
+        except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
+            if self._was_cached and isinstance(error, hub_errors.LocalEntryNotFoundError):
+                return None  # offline: the model is whatever was downloaded before
+            reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+            raise CheckpointError(
+                f"{self.name} is not a folder, and its {filename} could not be fetched from huggingface.co ({reason}); "
+                "check the name, your access and the network"
+            ) from error
+
+    def _not_found(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} was not found, neither as a folder nor on huggingface.co; "
+            "check the name, and log in if the model is private"
+        )

@@ -1,0 +1,72 @@
+"""A model's tokenizer, chat template and end tokens."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from foredraft.errors import CheckpointError, PromptError
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.request import Conversation, check_conversation
+
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.name
+        for filename in _SETTINGS_FILES:
+            checkpoint.find(filename)
+        if not checkpoint.find("tokenizer.json") and not any([checkpoint.find(name) for name in _VOCABULARY_FILES]):
+            raise CheckpointError(f"{self._name} has no tokenizer.json; copy the model's tokenizer files beside it")
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise CheckpointError(
+                f"the tokenizer of {self._name} does not load ({error}); download it again"
+            ) from error
+        self.end_tokens = _end_tokens(checkpoint, self._tokenizer.eos_token_id)
+
+    @cached_property
+    def longest_token_length(self) -> int:
+        """In characters; no token covers more of a text than this."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    @property
+    def special_tokens(self) -> list[int]:
+        return sorted(id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special)
+
+    def encode(self, text: str, *, templated: bool = False) -> list[int]:
+        """A chat template writes its own start token; other text gets the tokenizer's."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"the prompt is not valid Unicode at character {error.start}; use UTF-8") from error
+        return list(self._tokenizer.encode(text, add_special_tokens=not templated, verbose=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def render(self, messages: Conversation) -> str:
+        """The conversation in the model's chat template, up to the start of the assistant's next turn."""
+        check_conversation(messages)
+        if not self._tokenizer.chat_template:
+            raise PromptError(f"{self._name} has no chat template; use --raw, or LLM.generate with text")
+        turns = [dict(message) for message in messages]
+        try:
+            return str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise PromptError(f"the chat template of {self._name} refused the conversation: {error}") from error
+
+
+def _end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[int]:
+    """The generation config's, or else the config's; and the tokenizer's, which chat templates end a turn with."""
+    declared = (checkpoint.read_json("generation_config.json") or {}).get("eos_token_id")
+    if declared is None:
+        declared = checkpoint.config.get("eos_token_id")
+    tokens = [*(declared if isinstance(declared, list) else [declared]), tokenizer_end]
+    if not all(token is None or type(token) is int for token in tokens):
+        raise CheckpointError(f"eos_token_id of {checkpoint.name} must be a token id or a list, not {declared!r}")
+    return frozenset(token for token in tokens if token is not None)

@@ -1,0 +1,112 @@
+"""Reading safetensors files, sharded or not, against the shapes that a config promises."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from foredraft.errors import CheckpointError, InsufficientMemoryError
+from foredraft.layers.stack import Shapes
+from foredraft.memory import available_bytes, format_bytes
+from foredraft.models.checkpoint import Checkpoint
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+WEIGHTS_FILE = "model.safetensors"
+
+_INDEX_FILE = "model.safetensors.index.json"
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    shape: tuple[int, ...]
+    kind: str
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.name
+        self._entries: dict[str, _Entry] = {}
+        for path in _weight_files(checkpoint):
+            try:
+                with safe_open(path, framework="pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        tensor = file.get_slice(name)
+                        self._entries[name] = _Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is cut off or damaged ({error}); download it again") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def check(self, expected: Shapes, *, unchecked: Callable[[str], bool]) -> None:
+        """Every tensor must be there in floating point with its shape, and no other: nothing is skipped or made up."""
+        for name, shape in expected.items():
+            entry = self._entries.get(name)
+            if entry is None:
+                raise CheckpointError(f"{self._name} lacks the tensor {name}; use a complete, unquantised checkpoint")
+            if entry.kind not in _FLOAT_TYPES:
+                raise CheckpointError(
+                    f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; use bf16, fp16 or fp32"
+                )
+            if entry.shape != shape:
+                raise CheckpointError(
+                    f"{self._name} has {name} of shape {list(entry.shape)}, but its config.json implies {list(shape)}; "
+                    "use the config that belongs to these weights"
+                )
+        for name in self._entries:
+            if name not in expected and not unchecked(name):
+                raise CheckpointError(
+                    f"{self._name} has the unknown tensor {name}; its variant of the architecture is not supported"
+                )
+
+    def dtype_for(self, precision: str) -> torch.dtype:
+        """`auto` rounds nothing: it gives bf16 only if every matrix is stored so, and widens fp16 to fp32."""
+        if precision != "auto":
+            return PRECISIONS[precision]
+        all_bf16 = all(entry.kind == "BF16" for entry in self._entries.values() if len(entry.shape) == 2)
+        return torch.bfloat16 if all_bf16 else torch.float32
+
+    def read(self, name: str) -> Tensor:
+        """Matrices come as stored, mapped from the file; vectors as float32 copies.
+
+        The file is opened anew each time, so that a matrix stops being resident as soon as it is dropped.
+        """
+        with safe_open(self._entries[name].path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor.to(torch.float32, copy=True) if tensor.ndim == 1 and tensor.is_floating_point() else tensor
+
+
+def require_memory(name: str, shapes: Shapes, dtype: torch.dtype) -> None:
+    needed, available = sum(map(math.prod, shapes.values())) * dtype.itemsize, available_bytes()
+    if needed > available:
+        halving = ", or bf16 weights" if dtype == torch.float32 else ""
+        raise InsufficientMemoryError(
+            f"{name} needs {format_bytes(needed)} of memory for its weights, but {format_bytes(available)} is free; "
+            f"use a smaller model{halving}"
+        )
+
+
+def _weight_files(checkpoint: Checkpoint) -> list[Path]:
+    if single := checkpoint.find(WEIGHTS_FILE):
+        return [single]
+    index = checkpoint.read_json(_INDEX_FILE)
+    if index is None:
+        raise CheckpointError(
+            f"{checkpoint.name} has no {WEIGHTS_FILE} or {_INDEX_FILE}; only safetensors weights are supported"
+        )
+    shards = index.get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
+        raise CheckpointError(f"{_INDEX_FILE} of {checkpoint.name} needs a weight_map to files in the same folder")
+    paths = []
+    for shard in sorted(set(shards.values())):
+        path = checkpoint.find(shard)
+        if path is None:
+            raise CheckpointError(f"{checkpoint.name} lacks the weights file {shard}; download it again")
+        paths.append(path)
+    return paths

@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+
+def supports(isa: str, /) -> bool: ...
+
+class Matrix:
+    def __init__(
+        self, panels: _Array, width: int, gated: bool, bias: _Array | None, norm: _Array | None, epsilon: float
+    ) -> None: ...
+
+class Cache:
+    def __init__(self, keys: _Array, values: _Array) -> None: ...
+
+class Slots:
+    def __init__(self, slots: Sequence[int], /) -> None: ...
+
+class Views:
+    def __init__(
+        self,
+        row_starts: Sequence[int],
+        pages: Sequence[Sequence[int]],
+        begins: Sequence[int],
+        ends: Sequence[int],
+        branches: Sequence[Sequence[int]],
+        /,
+    ) -> None: ...
+
+class Kernels:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    @property
+    def lanes(self) -> int: ...
+    def norm(self, input: _Array, weight: _Array, epsilon: float, output: _Array) -> None: ...
+    def linear(self, input: _Array, matrix: Matrix, output: _Array, add: bool) -> None: ...
+    def rotate_and_store(
+        self,
+        qkv: _Array,
+        rotation: _Array,
+        query_norm: _Array | None,
+        key_norm: _Array | None,
+        epsilon: float,
+        cache: Cache,
+        slots: Slots,
+    ) -> None: ...
+    def attend(self, qkv: _Array, cache: Cache, views: Views, output: _Array) -> None: ...

@@ -1,0 +1,157 @@
+"""The PyTorch twin of every kernel. Products, norms and rotation are differentiable, so training uses them too."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foredraft.batch import PAGE_SIZE, Visibility, pages_for
+from foredraft.ops.protocol import HeadNorms, Norm
+
+_WIDENED_ELEMENTS = 1 << 19  # bf16 weights are widened in blocks that stay in the processor's cache
+
+
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return inputs * torch.rsqrt(inputs.square().mean(-1, keepdim=True) + epsilon) * weight
+
+
+def rotate_heads(
+    qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, kv_heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split rows into queries, keys and values of shape [rows, heads, head_size], and norm and rotate the first two."""
+    heads = qkv.unflatten(1, (-1, rotation.shape[1]))
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if norms is not None:
+        queries, keys = rms_norm(queries, norms.query, norms.epsilon), rms_norm(keys, norms.key, norms.epsilon)
+    cosine, sine = rotation[:, None].chunk(2, dim=-1)
+
+    def rotate(vectors: Tensor) -> Tensor:
+        x, y = vectors.chunk(2, dim=-1)
+        return torch.cat([x * cosine - y * sine, y * cosine + x * sine], dim=-1)
+
+    return rotate(queries), rotate(keys), values
+
+
+@dataclass(frozen=True)
+class TorchLinear:
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor] | None
+    norm: Norm | None
+    gated: bool
+    multiply: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.norm is not None:
+            inputs = rms_norm(inputs, self.norm.weight, self.norm.epsilon)
+        parts = [self.multiply(inputs, weight) for weight in self.weights]
+        if self.biases is not None:
+            parts = [part + bias for part, bias in zip(parts, self.biases, strict=True)]
+        if self.gated:
+            return functional.silu(parts[0]) * parts[1]
+        return _side_by_side(parts)
+
+    def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
+        return residual + self(inputs)
+
+    def rows(self, ids: Sequence[int]) -> Tensor:
+        (weight,) = self.weights
+        return weight[list(ids)].float()
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+    if weight.dtype == torch.float32:
+        return functional.linear(inputs, weight)
+    blocks = weight.split(max(1, _WIDENED_ELEMENTS // weight.shape[1]))
+    return _side_by_side([functional.linear(inputs, block.float()) for block in blocks])
+
+
+@dataclass(frozen=True)
+class _RequestView:
+    rows: slice
+    pages: Tensor  # [pages]
+    visible: Tensor  # bool [rows, entries]
+
+
+@dataclass(frozen=True)
+class TorchCacheLayer:
+    keys: Tensor
+    values: Tensor
+
+    def store(self, qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, slots: object) -> None:
+        _, kv_heads, head_size, _ = self.keys.shape
+        queries, keys, values = rotate_heads(qkv, rotation, norms, kv_heads)
+        pages, offsets = cast(tuple[Tensor, Tensor], slots)
+        self.keys[pages, :, :, offsets] = keys.to(self.keys.dtype)
+        self.values[pages, :, offsets, :head_size] = values.to(self.values.dtype)
+        qkv.copy_(torch.cat([queries, keys, values], dim=1).flatten(1))
+
+    def attend(self, qkv: Tensor, views: object, out: Tensor | None = None) -> Tensor:
+        _, kv_heads, head_size, _ = self.keys.shape
+        queries = qkv.unflatten(1, (-1, head_size))[:, : -2 * kv_heads].transpose(0, 1)
+        attended = []
+        for view in cast(list[_RequestView], views):
+            entries = view.visible.shape[1]
+            keys = self.keys[view.pages].permute(1, 0, 3, 2).flatten(1, 2)[:, :entries]
+            values = self.values[view.pages].transpose(0, 1).flatten(1, 2)[:, :entries, :head_size]
+            heads = functional.scaled_dot_product_attention(
+                queries[None, :, view.rows], keys[None].float(), values[None].float(), view.visible, enable_gqa=True
+            )
+            attended.append(heads[0].transpose(0, 1).flatten(1))
+        return torch.cat(attended)
+
+
+class TorchOps:
+    description = "torch"
+
+    def __init__(self, multiply: Callable[[Tensor, Tensor], Tensor] = _multiply) -> None:
+        """`multiply` takes inputs [rows, in] and a weight [out, in]."""
+        self._multiply = multiply
+
+    def linear(
+        self,
+        weights: Sequence[Tensor],
+        dtype: torch.dtype,
+        *,
+        biases: Sequence[Tensor] | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+    ) -> TorchLinear:
+        # A copy lets go of the mapped checkpoint file. A parameter in training must stay the same tensor.
+        kept = [weight.to(dtype, copy=not weight.requires_grad) for weight in weights]
+        return TorchLinear(kept, biases, norm, gated, self._multiply)
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right
+
+    def norm(self, inputs: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(inputs, norm.weight, norm.epsilon)
+
+    def cache_layer(self, keys: Tensor, values: Tensor) -> TorchCacheLayer:
+        return TorchCacheLayer(keys, values)
+
+    def plan_slots(self, slots: Sequence[int]) -> tuple[Tensor, Tensor]:
+        numbers = torch.tensor(slots)
+        return numbers // PAGE_SIZE, numbers % PAGE_SIZE
+
+    def plan_views(self, visibility: Visibility) -> list[_RequestView]:
+        views = []
+        for request, pages in enumerate(visibility.pages):
+            rows = slice(*visibility.row_starts[request : request + 2])
+            begins, ends, branches = visibility.begins[rows], visibility.ends[rows], visibility.branches[rows]
+            entries = torch.arange(max(ends + [branch[-1] + 1 for branch in branches if branch]))
+            visible = (entries >= torch.tensor(begins)[:, None]) & (entries < torch.tensor(ends)[:, None])
+            for row, branch in enumerate(branches):
+                if branch:
+                    visible[row, list(branch)] = True
+            views.append(_RequestView(rows, torch.tensor(pages[: pages_for(len(entries))]), visible))
+        return views
+
+    def argmax(self, logits: Tensor) -> list[int]:
+        return logits.argmax(dim=1).tolist()
