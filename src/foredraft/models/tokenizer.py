@@ -19,7 +19,7 @@ class Tokenizer:
         self._name = checkpoint.name
         for filename in _SETTINGS_FILES:
             checkpoint.find(filename)
-        if not checkpoint.find("tokenizer.json") and not any([checkpoint.find(name) for name in _VOCABULARY_FILES]):
+        if not checkpoint.find("tokenizer.json") and not [name for name in _VOCABULARY_FILES if checkpoint.find(name)]:
             raise CheckpointError(f"{self._name} has no tokenizer.json; copy the model's tokenizer files beside it")
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)

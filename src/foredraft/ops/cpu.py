@@ -60,7 +60,7 @@ def _in_panels(parts: Sequence[Tensor], lanes: int, gated: bool) -> Tensor:
     if gated:
         return torch.stack([padded(part, lanes).unflatten(0, (-1, lanes)) for part in parts], dim=1)
     whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
-    return padded(whole, 2 * lanes).unflatten(0, (-1, 2, lanes))
+    return padded(whole, 2 * lanes).reshape(-1, 2, lanes, whole.shape[1])
 
 
 class PackedLinear:

@@ -1,0 +1,21 @@
+"""The prompts that a benchmark runs: the user's files, or small built-in sets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from foredraft.prompt_files import Prompt, read_prompts
+
+BUILT_IN = ("gsm8k", "humaneval", "mtbench")
+DEFAULT_LIMIT = 4
+
+
+def built_in_path(name: str) -> Path:
+    return Path(__file__).parent / "prompts" / f"{name}.jsonl"
+
+
+def prompt_sets(names: Sequence[str], limit: int | None) -> list[tuple[str, list[Prompt]]]:
+    """A file wins over a built-in set of the same name."""
+    if not names:
+        return [(name, read_prompts(built_in_path(name), limit or DEFAULT_LIMIT)) for name in BUILT_IN]
+    paths = [built_in_path(name) if name in BUILT_IN and not Path(name).is_file() else Path(name) for name in names]
+    return [(name, read_prompts(path, limit)) for name, path in zip(names, paths, strict=True)]

@@ -1,0 +1,91 @@
+"""Two engines over the same weights, one plain and one drafted, that take short turns on the processor.
+
+Each has its own clock, which runs only during its turns. So both batch continuously, as if alone, while any change
+in the machine's speed meets them alike.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from foredraft.batch import pages_for
+from foredraft.bench.results import Result, Side
+from foredraft.engine.core import Engine
+from foredraft.engine.loading import Loaded
+from foredraft.engine.prompts import encode_prompts
+from foredraft.errors import InsufficientMemoryError
+from foredraft.prompt_files import Prompt
+from foredraft.request import SamplingParams
+
+_TURN_SECONDS = 0.5
+_WARM_UP_TOKENS = 8
+
+
+class _Runner:
+    def __init__(self, engine: Engine, prompts: Sequence[list[int]], params: SamplingParams, concurrency: int) -> None:
+        self._engine = engine
+        self._seconds = 0.0
+        engine.scheduler.max_num_seqs = concurrency
+        self._replies = [engine.submit(prompt, params) for prompt in prompts]
+
+    @property
+    def finished(self) -> bool:
+        return self._engine.scheduler.idle
+
+    @property
+    def progress(self) -> int:
+        return sum(reply.request.num_cached for reply in self._replies)
+
+    def take_turn(self) -> int:
+        """Returns how many replies it finished."""
+        num_finished = 0
+        origin = time.perf_counter() - self._seconds
+        clock = self._engine.clock = lambda: time.perf_counter() - origin
+        while not self.finished and clock() < self._seconds + _TURN_SECONDS:
+            num_finished += len(self._engine.step())
+        self._seconds = clock()
+        return num_finished
+
+    def side(self) -> Side:
+        completions = [reply.completion(index) for index, reply in enumerate(self._replies)]
+        drafted = sum((reply.drafted for reply in self._replies), Counter[int]())
+        accepted = sum((reply.accepted for reply in self._replies), Counter[int]())
+        return Side(completions, self._seconds, drafted, accepted)
+
+
+class Race:
+    def __init__(self, loaded: Loaded, params: SamplingParams) -> None:
+        engine = loaded.engine()
+        self._engines = [engine]
+        if engine.drafter:
+            self._engines.insert(0, Engine(engine.target, engine.tokenizer, None, engine.limits))
+        self._params = params
+        self.draft_tokens = engine.limits.draft_tokens
+
+    def encode(self, prompts: Sequence[Prompt], concurrency: int) -> list[list[int]]:
+        encoded, limits = encode_prompts(self._engines[0], prompts), self._engines[0].limits
+        if concurrency * pages_for(limits.max_length(max(map(len, encoded)), self._params)) > limits.num_pages:
+            raise InsufficientMemoryError(
+                f"the KV cache cannot hold {concurrency} of these requests at once; lower --concurrency or --max-tokens"
+            )
+        return encoded
+
+    def warm_up(self, prompt: list[int]) -> None:
+        for engine in self._engines:
+            engine.submit(prompt, replace(self._params, max_tokens=_WARM_UP_TOKENS))
+            while not engine.scheduler.idle:
+                engine.step()
+
+    def run(
+        self, name: str, prompts: Sequence[list[int]], concurrency: int, advance: Callable[[float], None]
+    ) -> Result:
+        """The side that is behind always goes next. After each turn, `advance` gets the share of work it finished."""
+        # Too few prompts to fill the batch are repeated whole, which leaves the accept length as it is.
+        repeated = list(prompts) * -(-concurrency // len(prompts))
+        runners = [_Runner(engine, repeated, self._params, concurrency) for engine in self._engines]
+        while unfinished := [runner for runner in runners if not runner.finished]:
+            num_finished = min(unfinished, key=lambda runner: runner.progress).take_turn()
+            advance(num_finished / (len(runners) * len(repeated)))
+        plain, *drafted = (runner.side() for runner in runners)
+        return Result.of(name, len(prompts), concurrency, plain, drafted[0] if drafted else None)

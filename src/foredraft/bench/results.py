@@ -1,0 +1,97 @@
+"""A benchmark's figures. docs/usage.md defines each."""
+
+import platform
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+
+from foredraft.loops import loop_start
+from foredraft.request import Completion
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one way of decoding did with the prompts."""
+
+    completions: Sequence[Completion]
+    seconds: float
+    drafted: Counter[int]  # as in Reply, summed
+    accepted: Counter[int]
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens: int
+    seconds: float
+    tokens_per_second: float
+    decode_tokens_per_second: float | None
+    first_token_seconds: float
+
+    @classmethod
+    def of(cls, side: Side) -> "Speed":
+        tokens = sum(len(completion.token_ids) for completion in side.completions)
+        decode_seconds = sum(completion.decode_seconds for completion in side.completions)
+        decode_rate = _ratio(tokens - len(side.completions), decode_seconds)
+        first_token = median(completion.first_token_seconds for completion in side.completions)
+        return cls(tokens, side.seconds, tokens / side.seconds, decode_rate, first_token)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    prompts: str
+    num_prompts: int
+    concurrency: int
+    looping_share: float
+    plain: Speed
+    drafted: Speed | None = None
+    speedup: float | None = None
+    decode_speedup: float | None = None
+    accept_length: float | None = None
+    accept_length_without_loops: float | None = None
+    acceptance_by_position: list[float] = field(default_factory=list)
+    tokens_equal: bool | None = None
+
+    @classmethod
+    def of(cls, prompts: str, num_prompts: int, concurrency: int, plain: Side, drafted: Side | None) -> "Result":
+        judged = (drafted or plain).completions
+        loopless = [completion for completion in judged if loop_start(completion.token_ids) is None]
+        result = cls(
+            prompts=prompts,
+            num_prompts=num_prompts,
+            concurrency=concurrency,
+            looping_share=1 - len(loopless) / len(judged),
+            plain=Speed.of(plain),
+        )
+        if drafted is None:
+            return result
+        speed = Speed.of(drafted)
+        return replace(
+            result,
+            drafted=speed,
+            speedup=speed.tokens_per_second / result.plain.tokens_per_second,
+            decode_speedup=_ratio(speed.decode_tokens_per_second, result.plain.decode_tokens_per_second),
+            accept_length=_accept_length(judged),
+            accept_length_without_loops=_accept_length(loopless),
+            acceptance_by_position=[drafted.accepted[p] / drafted.drafted[p] for p in sorted(drafted.drafted)],
+            tokens_equal=[c.token_ids for c in plain.completions] == [c.token_ids for c in judged],
+        )
+
+
+def _accept_length(completions: Sequence[Completion]) -> float | None:
+    return _ratio(sum(len(c.token_ids) - 1 for c in completions), sum(c.steps for c in completions))
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above is not None and below else None
+
+
+def processor_name() -> str:
+    """Virtual machines often hide the product name, so the family and model numbers come with it."""
+    with suppress(OSError, KeyError):
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        facts = {key.strip(): value.strip() for key, _, value in lines}
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+    return platform.processor() or platform.machine()

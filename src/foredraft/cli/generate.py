@@ -1,0 +1,64 @@
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from foredraft.cli import terminal
+from foredraft.cli.options import EngineOptions, Limit, SamplingOptions
+from foredraft.config import not_supported_yet
+from foredraft.errors import OptionError
+from foredraft.prompt_files import Prompt, decode_text, read_prompts
+
+
+def generate(
+    options: EngineOptions,
+    sampling: SamplingOptions,
+    prompt: Annotated[str | None, Argument(help="Read from standard input if left out.")] = None,
+    prompts: Annotated[list[Path] | None, Option(help="A file of prompts: JSON Lines, or one on each line.")] = None,
+    limit: Limit = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each prompt.")] = False,
+    image: Annotated[list[Path] | None, Option(hidden=True)] = None,
+) -> None:
+    """Answer a prompt, or a file of prompts."""
+    if image:
+        raise not_supported_yet("--image", "leave it out")
+    config, params = options.config(), sampling.params()
+    questions = _gather(prompt, prompts or [], limit)
+
+    from foredraft.engine.loading import load
+    from foredraft.engine.prompts import encode_prompts
+
+    with terminal.holding_warnings():
+        engine = load(config).engine()
+        replies = [engine.submit(tokens, params) for tokens in encode_prompts(engine, questions, raw=raw)]
+    for question, reply in zip(questions, replies, strict=True):
+        if prompts and not as_json:
+            terminal.write(f"### {question.id}\n")
+        while reply.finish_reason is None:
+            engine.step()
+            if not as_json:
+                terminal.write(reply.take_delta().text)
+        completion = reply.completion(question.id)
+        if as_json:
+            print(json.dumps(asdict(completion)), flush=True)
+        else:
+            terminal.write(reply.take_delta().text + "\n")
+            terminal.note_speed(completion)
+
+
+def _gather(prompt: str | None, files: list[Path], limit: int | None) -> list[Prompt]:
+    if files:
+        if prompt is not None:
+            raise OptionError("both a prompt and --prompts were given; use one of them")
+        return [question for file in files for question in read_prompts(file, limit)]
+    if limit is not None:
+        raise OptionError("--limit applies to a file of prompts; add --prompts")
+    if prompt is None and not sys.stdin.isatty():
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input").rstrip("\r\n")
+    if not prompt:
+        raise OptionError("there is no prompt; give one as an argument, on standard input, or with --prompts FILE")
+    return [Prompt.of_text(0, prompt)]

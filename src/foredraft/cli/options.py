@@ -1,0 +1,85 @@
+"""Flags that several commands share, as groups that a command takes as one parameter."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from foredraft.config import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS, DEFAULT_MODEL, EngineConfig
+from foredraft.errors import OptionError
+from foredraft.request import DEFAULT_MAX_TOKENS, SamplingParams, require_greedy
+
+
+@dataclass
+class TargetOptions:
+    model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
+    weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32 or bf16.")] = "auto"
+    backend: Annotated[str, Option(help="auto, cpu (native kernels) or torch (their reference).")] = "auto"
+    threads: Annotated[int | None, Option(help="[default: one per core]")] = None
+    max_model_len: Annotated[int | None, Option(help="Tokens in prompt and reply. [default: the model's]")] = None
+    max_num_seqs: Annotated[int | None, Option(help=f"Requests run together. [default: {DEFAULT_MAX_NUM_SEQS}]")] = None
+    max_num_batched_tokens: Annotated[int, Option(help="Rows in one pass.")] = DEFAULT_MAX_NUM_BATCHED_TOKENS
+    kv_cache_memory_bytes: Annotated[int | None, Option(help="A cap on the KV cache, the drafter's included.")] = None
+    tensor_parallel_size: Annotated[int, Option(hidden=True)] = 1
+
+    def config(self, **defaults: Any) -> EngineConfig:
+        return EngineConfig(**defaults | {name: value for name, value in self._values().items() if value is not None})
+
+    def _values(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass
+class EngineOptions(TargetOptions):
+    drafter: Annotated[list[str] | None, Option(help="auto, none, bundled, a hub id or a folder. [default: auto]")] = (
+        None
+    )
+    draft_tokens: Annotated[str, Option(help="auto, or the length of a fixed chain.")] = "auto"
+    draft_weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32 or bf16.")] = "auto"
+    draft_rope: Annotated[str, Option(hidden=True)] = "auto"
+    verify: Annotated[str, Option(hidden=True)] = "coupled"
+
+    def _values(self) -> dict[str, Any]:
+        try:
+            return asdict(self) | {"draft_tokens": "auto" if self.draft_tokens == "auto" else int(self.draft_tokens)}
+        except ValueError:
+            raise OptionError(f"--draft-tokens must be auto or a whole number, not {self.draft_tokens!r}") from None
+
+
+@dataclass
+class SamplingOptions:
+    max_tokens: Annotated[int, Option(help="The most tokens in a reply.")] = DEFAULT_MAX_TOKENS
+    stop: Annotated[list[str] | None, Option(help="End a reply at this string. Repeatable.")] = None
+    temperature: Annotated[float, Option(help="Only 0, greedy decoding, so far.")] = 0
+    top_p: Annotated[float, Option(hidden=True)] = 1
+    top_k: Annotated[int, Option(hidden=True)] = 0
+    seed: Annotated[int | None, Option(hidden=True)] = None
+
+    def params(self) -> SamplingParams:
+        params = SamplingParams(**asdict(self))
+        require_greedy(params)
+        return params
+
+
+Limit = Annotated[int | None, Option(min=1, help="Use only the first N prompts of a file.")]
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads flags from a signature, so each dataclass parameter is spread into its fields there."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    parameters = [p for p in own if p.name not in groups]
+    parameters += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
+        command(**built, **values)
+
+    signature = inspect.Signature([p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters])
+    gathered.__signature__ = signature  # type: ignore[attr-defined]
+    gathered.__annotations__ = {p.name: p.annotation for p in parameters}
+    return gathered

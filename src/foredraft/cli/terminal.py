@@ -1,0 +1,68 @@
+"""Results go to standard output and everything else to standard error. Text never becomes markup or an escape code."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from foredraft.request import Completion
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def visible(text: str) -> str:
+    """Spell out the control characters, but for tabs and line feeds."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def write(text: str) -> None:
+    """A file or a pipe gets a reply exactly as it is."""
+    print(visible(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def note(message: str) -> None:
+    print(visible(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def report_error(message: str) -> None:
+    note(f"error: {message}")
+
+
+def note_speed(completion: Completion) -> None:
+    num_tokens = len(completion.token_ids)
+    facts = [f"{num_tokens} token{'s' * (num_tokens != 1)}", f"first after {completion.first_token_seconds:.2f} s"]
+    if completion.steps:
+        facts.append(f"{(num_tokens - 1) / completion.decode_seconds:.1f} tokens/s")
+        facts.append(f"accept length {completion.accept_length:.2f}")
+    if completion.finish_reason == "length":
+        facts.append("cut off at the length limit")
+    note(f"[{', '.join(facts)}]")
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def progress_bar() -> Progress:
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()]
+    # Drawing takes the interpreter from the engine, so it is rare.
+    return Progress(*columns, console=console(stderr=True), refresh_per_second=1, redirect_stdout=False)
+
+
+@contextmanager
+def holding_warnings() -> Iterator[None]:
+    """Shows the block's warnings once it has ended well, so that an error is the only line."""
+    logger, held = logging.getLogger("foredraft"), BufferingHandler(capacity=sys.maxsize)
+    held.setLevel(logging.WARNING)
+    logger.addHandler(held)
+    try:
+        yield
+    finally:
+        logger.removeHandler(held)
+    for record in held.buffer:
+        note(f"warning: {record.getMessage()}")
