@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foredraft.batch import PAGE_SIZE, Span, slot_of
+from foredraft.cache.kv import CacheShape, KVCache
+from foredraft.cache.pages import PagePool
+from foredraft.ops.reference import TorchOps
+from tests.support.strategies import path_to, tree_parents
+
+
+@given(st.lists(st.none() | st.integers(0, 7)))
+def test_the_pool_always_gives_the_lowest_free_page(actions):
+    pool, used = PagePool(8), set()
+    for page in actions:
+        if page in used:
+            pool.give_back([page])
+            used.remove(page)
+        elif len(used) == 8:
+            with pytest.raises(RuntimeError):
+                pool.take()
+        else:
+            lowest = min(set(range(8)) - used)
+            assert pool.take() == lowest
+            used.add(lowest)
+        assert pool.num_used == len(used)
+
+
+@given(tree_parents(), st.integers(0, 50), st.data())
+def test_a_commit_moves_its_path_behind_the_context_and_nothing_else(parents, num_cached, data):
+    cache, pages = KVCache(TorchOps(), CacheShape(2, 2, 4, torch.float32), num_pages=3), [2, 0]
+    slot_numbers = torch.arange(3.0 * PAGE_SIZE).view(3, 1, PAGE_SIZE)
+    cache.keys[:], cache.values[:] = slot_numbers[:, :, None], -slot_numbers[..., None]
+    path = path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
+
+    cache.commit(Span(0, [0] * len(parents), parents, num_cached, num_cached, pages), path)
+
+    for place, row in enumerate(path):
+        slot_numbers.view(-1)[slot_of(pages, num_cached + place)] = slot_of(pages, num_cached + row)
+    assert (cache.keys == slot_numbers[:, :, None]).all()
+    assert (cache.values == -slot_numbers[..., None]).all()
+
+
+def test_page_bytes_is_what_a_page_takes():
+    shape = CacheShape(3, 2, 40, torch.bfloat16)
+    cache = KVCache(TorchOps(), shape, num_pages=5)
+    assert cache.keys.nbytes + cache.values.nbytes == 5 * shape.page_bytes == 5 * 3 * 2 * 32 * (40 + 64) * 2

@@ -1,0 +1,157 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from foredraft import LLM
+from foredraft.cli.terminal import visible
+from tests.support.engines import REAL_CONFIGS, greedy
+
+FIELDS = "id text token_ids finish_reason prompt_tokens steps accept_length first_token_seconds decode_seconds"
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    return LLM(tiny_llama, drafter="none")
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_generate_prints_the_reply_alone_on_standard_output(foredraft, pair, llm):
+    expected = llm.chat([user("Hi")], greedy(12)).text + "\n"
+    from_argument = foredraft("generate", "Hi", *pair, "--max-tokens", 12)
+    assert from_argument[:2] == foredraft("generate", *pair, "--max-tokens", 12, stdin="Hi\n")[:2] == (0, expected)
+    assert "accept length" in from_argument.err
+
+
+def test_json_lines_come_in_input_order_although_a_later_prompt_ends_first(foredraft, pair, llm, tmp_path):
+    prompts = {"long": "x" * 250, "first": "one", 7: "x" * 254, "dropped": "two"}
+    (tmp_path / "p.jsonl").write_text("".join(json.dumps({"id": id, "prompt": p}) + "\n" for id, p in prompts.items()))
+    options = ["--prompts", tmp_path / "p.jsonl", "--limit", 3, "--raw", "--json", "--max-tokens", 9]
+    lines = [json.loads(line) for line in foredraft("generate", *pair, *options).out.splitlines()]
+    assert [line["id"] for line in lines] == ["long", "first", 7]
+    assert all(list(line) == FIELDS.split() for line in lines)
+    expected = llm.generate(list(prompts.values())[:3], greedy(9))
+    assert [(line["token_ids"], line["text"]) for line in lines] == [(c.token_ids, c.text) for c in expected]
+
+
+def test_chat_remembers_resets_and_outlives_a_bad_turn(foredraft, pair, llm):
+    first = llm.chat([user("a")], greedy(6)).text
+    second = llm.chat([user("a"), {"role": "assistant", "content": first}, user("b")], greedy(6)).text
+    outcome = foredraft("chat", *pair, "--max-tokens", 6, stdin=f"a\n\n{'x' * 300}\nb\n/reset\na\n/exit\nnever\n")
+    assert outcome[:2] == (2, f"{first}\n{second}\n{first}\n")
+    assert "too long" in outcome.err
+
+
+def test_bench_prints_a_column_for_each_concurrency(foredraft, pair, tmp_path):
+    (tmp_path / "[bold]p.txt").write_text("one\ntwo\nthree\n")
+    options = ["--prompts", tmp_path / "[bold]p.txt", "--concurrency", "1,4,8,16,32", "--max-tokens", 8]
+    outcome = foredraft("bench", *pair, *options, "--draft-tokens", 5)
+    rows = [line.split() for line in outcome.out.splitlines()]
+    assert ["Concurrency", "1", "4", "8", "16", "32"] in rows
+    assert ["Tokens", "equal", *["yes"] * 5] in rows
+    assert len(set(next(row[2:] for row in rows if row[:2] == ["Accept", "length"]))) == 1
+    assert "Accepted at position 5" in outcome.out
+    assert "[bold]p.txt, 3 prompts" in outcome.out
+    assert "100%" in outcome.err
+
+
+def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_llama, tmp_path):
+    (tmp_path / "p").write_text("one\ntwo\n")
+    options = ["--model", tiny_llama, "--drafter", "none", "--prompts", tmp_path / "p", "--limit", 1, "--max-tokens", 4]
+    (result,) = json.loads(foredraft("bench", *options, "--json").out)["results"]
+    assert (result["plain"]["tokens"], result["drafted"], result["speedup"]) == (4, None, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("generate hi --temperature 0.7", "--temperature"),
+        ("generate hi --top-p 0.9", "--top-p"),
+        ("generate hi --top-k 5", "--top-k"),
+        ("generate hi --seed 1", "--seed"),
+        ("generate hi --image a.png", "--image"),
+        ("generate hi --drafter ngram", "--drafter ngram"),
+        ("generate hi --drafter mtp", "--drafter mtp"),
+        ("generate hi --drafter a --drafter b", "repeated --drafter"),
+        ("generate hi --draft-rope interleaved", "--draft-rope interleaved"),
+        ("generate hi --verify rejection", "--verify rejection"),
+        ("generate hi --weights int8", "--weights int8"),
+        ("generate hi --draft-weights int4", "--draft-weights int4"),
+        ("chat --backend cuda", "--backend cuda"),
+        ("chat --tensor-parallel-size 2", "--tensor-parallel-size 2"),
+        ("bench --peer URL", "--peer"),
+        ("bench --plot a.png", "--plot"),
+        ("train --method dspark", "--method dspark"),
+        ("train --init x", "--init"),
+        ("train --format speculators", "--format speculators"),
+        ("serve some/model --port 1", "foredraft serve"),
+        ("doctor --json", "foredraft doctor"),
+    ],
+)
+def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
+    status, out, err = foredraft(*arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert named in err
+    assert "not supported yet" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["generate"], "no prompt"),
+        (["generate", "a", "--prompts", "f"], "both"),
+        (["generate", "a", "--limit", "1"], "--limit"),
+        (["generate", "a", "--max-tokens", "many"], "--max-tokens"),
+        (["generate", "a", "--draft-tokens", "0"], "--draft-tokens"),
+        (["generate", "a", "--draft-tokens", "8", "--max-num-batched-tokens", "8"], "--max-num-batched-tokens"),
+        (["generate", "a", "--threads", "0"], "--threads"),
+        (["generate", "a", "--nonsense"], "--nonsense"),
+        (["generate", "a", "--max-model-len", "257"], "more than the 256 tokens"),
+        (["generate", "x" * 300], "it has 307 tokens"),
+        (["generate", "a", "--model", "/no/such\n\x1b[2Jfolder"], r"\x1b[2Jfolder does not exist"),
+        (["generate", "a", "--model", REAL_CONFIGS / "Qwen3-8B"], "does not fit"),
+        (["bench", "--concurrency", "1,,2"], "--concurrency"),
+        (["bench", "--concurrency", "4", "--max-num-seqs", "2"], "--max-num-seqs"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_status_2(foredraft, pair, arguments, named):
+    status, out, err = foredraft(arguments[0], *pair, *arguments[1:])
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert named in err
+
+
+def test_an_error_is_the_only_line_even_after_a_warning(tiny_llama):
+    command = [sys.executable, "-m", "foredraft", "generate", "x" * 300, "--model", tiny_llama]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert (process.returncode, process.stdout) == (2, "")
+    (line,) = process.stderr.splitlines()
+    assert line.startswith("error: the prompt is too long")
+
+
+def test_a_warning_is_shown_when_the_command_goes_on(foredraft, tiny_llama):
+    assert "warning: no bundled drafter fits" in foredraft("generate", "a", "--model", tiny_llama, "--json").err
+
+
+def test_help_does_not_import_torch():
+    script = "import sys; from foredraft.cli import run; run(['generate', '--help']); print('torch' in sys.modules)"
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "--draft-tokens" in out
+    assert out.endswith("False\n")
+
+
+def test_control_characters_are_spelled_out():
+    assert visible("a\x1b]0;b\x07\tc\n\x9b") == "a\\x1b]0;b\\x07\tc\n\\x9b"
+
+
+def test_train_makes_a_drafter_that_generate_takes(foredraft, tiny_llama, llm, tmp_path):
+    (tmp_path / "p.txt").write_text("one\ntwo\nthree\n")
+    options = ["--model", tiny_llama, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "new" / "drafter"]
+    outcome = foredraft("train", *options, "--minutes", 0.1)
+    assert outcome.status == 0
+    assert f"--drafter {options[-1]}" in outcome.out
+    drafted = foredraft("generate", "one", *options[:2], "--drafter", options[-1], "--max-tokens", 20, "--json")
+    assert json.loads(drafted.out)["token_ids"] == llm.chat([user("one")], greedy(20)).token_ids

@@ -1,0 +1,113 @@
+"""Checkpoints that cannot be used are refused by name."""
+
+import json
+import math
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from foredraft import LLM, ForedraftError
+from foredraft.models import weights
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import TargetSpec
+from foredraft.models.tokenizer import Tokenizer
+from tests.support import tiny
+from tests.support.engines import REAL_CONFIGS
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("Qwen3-8B", 8_190_735_360), ("Qwen3-0.6B", 596_049_920)])
+def test_real_configs_give_the_published_parameter_counts(name, parameters):
+    spec = TargetSpec.read(Checkpoint(REAL_CONFIGS / name))
+    assert sum(map(math.prod, spec.tensor_shapes(own_head=not spec.tied).values())) == parameters
+
+
+@pytest.mark.parametrize(("name", "named"), [("Qwen3-30B-A3B", "Qwen3MoeForCausalLM"), ("Qwen3.5-27B", "qwen3_5")])
+def test_other_real_architectures_are_refused(name, named):
+    with pytest.raises(ForedraftError, match=f"{named}.* not supported"):
+        LLM(REAL_CONFIGS / name)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantisation 'awq'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, {}, "hidden_act 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "scaling 'dynamic'"),
+        ({"hidden_size": "72"}, {}, "hidden_size in config.json"),
+        ({"num_key_value_heads": 4}, {}, "cannot share 4"),
+        ({"rms_norm_eps": "small"}, {}, "rms_norm_eps"),
+        ({"intermediate_size": 101}, {}, r"gate_proj.weight of shape \[100, 72\]"),
+        ({}, {UP: None}, f"lacks the tensor {UP}"),
+        ({}, {"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
+        ({}, {UP: torch.zeros(100, 72, dtype=torch.int8)}, f"{UP} as I8"),
+        ({}, {UP + "_scale": torch.ones(1)}, f"unknown tensor {UP}_scale"),
+    ],
+)
+def test_a_faulty_checkpoint(tiny_llama, tmp_path, config, tensors, message):
+    with pytest.raises(ForedraftError, match=message) as caught:
+        LLM(tiny.edited_copy(tiny_llama, tmp_path, config, tensors))
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("filename", "kept_share", "message"),
+    [
+        ("model.safetensors", 0.9, "model.safetensors is cut off"),
+        ("model.safetensors", 0.001, "model.safetensors is cut off"),
+        ("model.safetensors", 0, "model.safetensors is cut off"),
+        ("model.safetensors", None, "only safetensors"),
+        ("config.json", 0.5, "config.json cannot be read as JSON"),
+        ("config.json", None, "no config.json"),
+        ("tokenizer.json", 0.5, "tokenizer of .* does not load"),
+        ("tokenizer.json", None, "no tokenizer.json"),
+    ],
+)
+def test_a_file_that_is_cut_off_or_missing(tiny_llama, tmp_path, filename, kept_share, message):
+    path = shutil.copytree(tiny_llama, tmp_path / "model") / filename
+    content = path.read_bytes()
+    path.unlink()
+    if kept_share is not None:
+        path.write_bytes(content[: int(len(content) * kept_share)])
+    with pytest.raises(ForedraftError, match=message):
+        LLM(path.parent)
+
+
+def test_a_missing_shard(tmp_path):
+    shard = max(tiny.save_target(tmp_path, tiny.target(), max_shard_size="100KB").glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(ForedraftError, match=f"lacks the weights file {shard.name}"):
+        LLM(tmp_path)
+
+
+def test_a_missing_folder_and_a_file_in_its_place(tiny_llama):
+    with pytest.raises(ForedraftError, match="nowhere does not exist"):
+        LLM(str(tiny_llama / "nowhere"))
+    with pytest.raises(ForedraftError, match="is a file"):
+        LLM(tiny_llama / "model.safetensors")
+
+
+def test_an_unreachable_hub(monkeypatch):
+    def unreachable(*args, **options):
+        raise LocalEntryNotFoundError("No connection.\nMore advice.")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    with pytest.raises(ForedraftError, match=r"nobody/nothing is not a folder.*\(No connection"):
+        LLM("nobody/nothing")
+
+
+def test_a_model_too_big_is_refused_from_its_config_alone(monkeypatch):
+    monkeypatch.setattr(weights, "available_bytes", lambda: 4_000_000_000)
+    with pytest.raises(ForedraftError, match=r"needs 16\.4 GB of memory .* 4\.0 GB is free"):
+        LLM(REAL_CONFIGS / "Qwen3-8B", drafter="none")
+
+
+def test_end_tokens_are_the_generation_configs_and_the_tokenizers(tiny_llama, tmp_path):
+    folder = tiny.edited_copy(tiny_llama, tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 9]}))
+    assert Tokenizer(Checkpoint(folder)).end_tokens == {5, 9, tiny.END}

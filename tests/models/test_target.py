@@ -1,0 +1,107 @@
+"""Our decoders against transformers'."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from foredraft import LLM
+from foredraft.batch import Batch, Span, chain_parents
+from foredraft.cache.kv import KVCache
+from tests.support import tiny
+from tests.support.engines import SMOLLM2_135M, greedy, loaded_target
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+SHORT = {"original_max_position_embeddings": 64, "rope_theta": 1000.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 2}
+
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "llama, tied and biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama 3 scaling": ("llama", {"rope_parameters": LLAMA3 | SHORT, "head_dim": 32}),
+    "linear scaling": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "qwen2": ("qwen2", {}),
+    "qwen2, yarn and windows": ("qwen2", {"rope_parameters": YARN | SHORT} | SLIDING),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+    "qwen3, yarn, windows and biases": ("qwen3", {"rope_parameters": YARN | SHORT, "attention_bias": True} | SLIDING),
+}
+
+
+def logits_in_chunks(target, tokens, chunk, taps=()):
+    cache, outputs = KVCache(target.ops, target.cache_shape, 4), []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        batch = Batch.of([Span(0, part, chain_parents(len(part)), start, start, [3, 0, 2])])
+        outputs.append(target.forward(batch, cache, taps))
+    features = torch.cat([output.features for output in outputs]) if taps else None
+    return torch.cat([target.head(output.hidden) for output in outputs]), features
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch.no_grad()
+def test_logits_and_taps_match_transformers(tmp_path, name, backend):
+    model_type, overrides = ARCHITECTURES[name]
+    reference, tokens, taps = tiny.target(model_type, **overrides), tiny.random_tokens(90, seed=0), [2, 0, 4]
+    target = loaded_target(tiny.save_target(tmp_path, reference), backend=backend).target
+    expected = reference(torch.tensor([tokens]), output_hidden_states=True)
+    logits, features = logits_in_chunks(target, tokens, 37, taps)
+    torch.testing.assert_close(logits, expected.logits[0], rtol=0, atol=3e-4)
+    expected_features = torch.cat([expected.hidden_states[tap][0] for tap in taps], dim=1)
+    torch.testing.assert_close(features, expected_features, rtol=0, atol=1e-3)
+
+
+@torch.no_grad()
+def test_the_older_spelling_of_rope_scaling_is_read(tmp_path):
+    reference, tokens = tiny.target("qwen2", rope_parameters=YARN | SHORT), tiny.random_tokens(50, seed=0)
+    path = tiny.save_target(tmp_path, reference) / "config.json"
+    fields = json.loads(path.read_text())
+    del fields["rope_parameters"]
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    path.write_text(json.dumps(fields | {"rope_theta": 1000.0, "rope_scaling": scaling, "max_position_embeddings": 64}))
+    target = loaded_target(tmp_path).target
+    assert target.spec.context_length == 256
+    expected = reference(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(logits_in_chunks(target, tokens, 50)[0], expected, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize("weights", ["fp32", "bf16"])
+def test_logits_are_bit_identical_for_any_chunk_and_thread_count(tiny_llama, weights):
+    tokens, threads = tiny.random_tokens(70, seed=0), torch.get_num_threads()
+    expected, _ = logits_in_chunks(loaded_target(tiny_llama, weights=weights, threads=1).target, tokens, 1)
+    threaded = loaded_target(tiny_llama, weights=weights, threads=3).target
+    torch.set_num_threads(threads)
+    for chunk in (2, 7, 33, 70):
+        assert torch.equal(logits_in_chunks(threaded, tokens, chunk)[0], expected)
+
+
+def test_shards_load_like_one_file(tmp_path, tiny_llama):
+    tiny.save_target(tmp_path, tiny.target(), max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    sharded, whole = (logits_in_chunks(loaded_target(path).target, [1, 2, 3], 3)[0] for path in (tmp_path, tiny_llama))
+    assert torch.equal(sharded, whole)
+
+
+@pytest.mark.parametrize(("stored", "kept"), [(torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)])
+def test_auto_precision_rounds_no_weight(tmp_path, stored, kept):
+    reference = tiny.target().to(stored)
+    target = loaded_target(tiny.save_target(tmp_path, reference)).target
+    assert target.dtype == kept
+    assert torch.equal(target.head.rows(range(tiny.VOCAB_SIZE)), reference.lm_head.weight.float())
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_greedy_tokens_equal_transformers_on_smollm2(backend):
+    reference = AutoModelForCausalLM.from_pretrained(SMOLLM2_135M, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2_135M)
+    with LLM(SMOLLM2_135M, drafter="none", weights="fp32", backend=backend, max_num_batched_tokens=24) as llm:
+        for question in ("What is the capital of France?", "Write a Python function that reverses a string."):
+            messages = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            expected = reference.generate(**prompt, max_new_tokens=48, do_sample=False)[0, prompt.input_ids.shape[1] :]
+            completion = llm.chat(messages, greedy(48))
+            assert completion.token_ids == expected.tolist()
+            assert completion.text == tokenizer.decode(expected, skip_special_tokens=True)

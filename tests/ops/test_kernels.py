@@ -1,0 +1,160 @@
+"""Each kernel against its PyTorch twin, and bit for bit against itself, on every instruction set that runs here."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foredraft import ForedraftError
+from foredraft.batch import Batch, Span, chain_parents
+from foredraft.cache.kv import CacheShape, KVCache
+from foredraft.ops.cpu import CpuOps, supported_instruction_sets
+from foredraft.ops.protocol import HeadNorms, Norm
+from foredraft.ops.reference import TorchOps
+from tests.support.strategies import path_to, tree_parents
+
+every_isa = pytest.mark.parametrize("isa", supported_instruction_sets())
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+PAGES = [6, 2, 7, 0, 4]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_near(actual, expected, tolerance=2e-5):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(1, expected.abs().max().item()))
+
+
+@every_isa
+@every_dtype
+@settings(max_examples=30)
+@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 70), st.booleans(), st.booleans(), st.booleans())
+def test_linear_matches_its_twin(isa, dtype, rows, depth, width, biased, normed, gated):
+    weights = [torch.randn(width, depth), torch.randn(width if gated else 5, depth)]
+    biases = [torch.randn(len(weight)) for weight in weights] if biased else None
+    norm = Norm(torch.randn(depth), 1e-3) if normed else None
+    native, twin = (
+        ops.linear(weights, dtype, biases=biases, norm=norm, gated=gated) for ops in (CpuOps(2, isa), TorchOps())
+    )
+    inputs = torch.randn(rows, depth)
+    assert_near(native(inputs), twin(inputs))
+    if not gated:
+        residual = torch.randn(rows, width + 5)
+        assert_near(native.add_to(residual.clone(), inputs), twin.add_to(residual, inputs))
+
+
+@every_isa
+@every_dtype
+def test_a_product_row_depends_on_no_other_row_and_no_thread_count(isa, dtype):
+    weights, norm, inputs = list(torch.randn(2, 333, 1531)), Norm(torch.randn(1531), 1e-6), torch.randn(131, 1531)
+    linears = [CpuOps(threads, isa).linear(weights, dtype, norm=norm, gated=True) for threads in (1, 2, 3)]
+    alone = torch.cat([linears[0](row) for row in inputs.split(1)])
+    for linear in linears:
+        for rows in [*range(2, 15), 25, 131]:
+            assert torch.equal(linear(inputs[-rows:]), alone[-rows:])
+
+
+@every_isa
+def test_the_gate_survives_extreme_inputs(isa):
+    inputs = torch.tensor([[-1e4], [-95.0], [-20.0], [0.0], [20.0], [95.0], [1e4]])
+    actual = CpuOps(1, isa).linear([torch.ones(1, 1)] * 2, torch.float32, gated=True)(inputs)
+    torch.testing.assert_close(actual, torch.nn.functional.silu(inputs) * inputs, rtol=1e-5, atol=1e-20)
+
+
+@every_isa
+@every_dtype
+def test_packed_rows_are_the_embedding(isa, dtype):
+    table, ids = torch.randn(77, 19), [76, 0, 33, 33, 16, 31]
+    assert torch.equal(CpuOps(1, isa).linear([table], dtype).rows(ids), table[ids].to(dtype).float())
+
+
+@every_isa
+def test_norm_and_matmul_match_their_twins(isa):
+    native, twin = CpuOps(2, isa), TorchOps()
+    inputs, norm, right = torch.randn(20, 45), Norm(torch.randn(45), 1e-2), torch.randn(37, 20)
+    assert_near(native.norm(inputs, norm), twin.norm(inputs, norm))
+    assert_near(native.matmul(inputs.T, right.T), twin.matmul(inputs.T, right.T))
+
+
+@pytest.mark.parametrize("ops", [CpuOps(1), TorchOps()], ids=["cpu", "torch"])
+def test_a_tie_goes_to_the_lowest_token(ops):
+    assert ops.argmax(torch.tensor([[1.0, 3.0, 3.0], [2.0, 2.0, 2.0]])) == [1, 0]
+
+
+class AttentionCase:
+    """Random rows for a context, and then for a tree behind it."""
+
+    def __init__(self, num_cached, num_rows, head_size, group, dtype):
+        self.num_cached = num_cached
+        self.shape = CacheShape(1, 2, head_size, dtype)
+        self.qkv = torch.randn(num_cached + num_rows, 2 * (group + 2) * head_size)
+        angles = torch.randn(num_cached + num_rows, head_size // 2)
+        self.rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.norms = HeadNorms(torch.randn(head_size), torch.randn(head_size), 1e-3) if group % 2 else None
+
+    def run(self, ops, passes, **mask):
+        """Each pass is a list of the case's rows with their parents. Returns the last pass's attention."""
+        cache, num_cached = KVCache(ops, self.shape, max(PAGES) + 1), 0
+        if not isinstance(ops, TorchOps):
+            cache.keys.fill_(torch.nan)  # what an entry holds before it is written must not matter
+            cache.values.fill_(torch.nan)
+        for rows, parents in [(list(range(self.num_cached)), chain_parents(self.num_cached)), *passes]:
+            if rows:
+                batch = Batch.of([Span(0, rows, parents, num_cached, num_cached, PAGES)])
+                qkv = self.qkv[rows]
+                cache.layers[0].store(qkv, self.rotation[rows], self.norms, ops.plan_slots(batch.slots))
+                num_cached += len(rows)
+        return cache.layers[0].attend(qkv, ops.plan_views(batch.visibility(**mask)))
+
+
+attention_sizes = (
+    st.integers(0, 100),
+    st.sampled_from([6, 16, 40, 64]),
+    st.integers(1, 5),
+    st.none() | st.integers(1, 50),
+)
+
+
+@every_isa
+@every_dtype
+@settings(max_examples=30)
+@given(tree_parents(max_size=20), st.booleans(), *attention_sizes)
+def test_attention_matches_its_twin(isa, dtype, parents, causal, num_cached, head_size, group, window):
+    case = AttentionCase(num_cached, len(parents), head_size, group, dtype)
+    rows = list(range(num_cached, num_cached + len(parents)))
+    passes = [(rows, parents if causal else chain_parents(len(rows)))]
+    actual, expected = (case.run(ops, passes, causal=causal, window=window) for ops in (CpuOps(2, isa), TorchOps()))
+    assert_near(actual, expected, 2e-5 if dtype == torch.float32 else 2e-3)  # a key may round the other way
+
+
+@every_isa
+@every_dtype
+@settings(max_examples=25)
+@given(tree_parents(), *attention_sizes)
+def test_a_tree_row_is_bit_identical_to_decoding_its_path(isa, dtype, parents, num_cached, head_size, group, window):
+    case = AttentionCase(num_cached, len(parents), head_size, group, dtype)
+    together = case.run(CpuOps(3, isa), [([num_cached + row for row in range(len(parents))], parents)], window=window)
+    for row in range(len(parents)):
+        one_by_one = [([num_cached + step], chain_parents(1)) for step in path_to(parents, row)]
+        assert torch.equal(case.run(CpuOps(1, isa), one_by_one, window=window)[0], together[row])
+
+
+def test_the_environment_forces_an_instruction_set(monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", "portable")
+    assert CpuOps(1).description == "cpu (portable)"
+    monkeypatch.setenv("FOREDRAFT_ISA", "sve9")
+    with pytest.raises(ForedraftError, match=r"FOREDRAFT_ISA.*sve9"):
+        CpuOps(1)
+
+
+def test_the_bindings_refuse_what_would_leave_an_array():
+    ops = CpuOps(1)
+    with pytest.raises(ValueError, match="shapes differ"):
+        ops.linear([torch.ones(4, 8)], torch.float32)(torch.ones(1, 9))
+    layer = KVCache(ops, CacheShape(1, 1, 4, torch.float32), num_pages=1).layers[0]
+    with pytest.raises(ValueError, match="slot in the cache"):
+        layer.store(torch.ones(1, 12), torch.ones(1, 4), None, ops.plan_slots([32]))
+    with pytest.raises(ValueError, match="view of the cache"):
+        layer.attend(torch.ones(1, 12), ops.plan_views(Batch.of([Span(0, [0], [-1], 0, 0, [1])]).visibility()))

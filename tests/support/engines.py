@@ -1,0 +1,81 @@
+"""Ways to drive an engine, and a drafter that knows the answer."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from foredraft import SamplingParams
+from foredraft.batch import Draft
+from foredraft.cache.kv import NO_CACHE
+from foredraft.config import EngineConfig
+from foredraft.engine.loading import load
+from tests.support.tiny import other_than
+
+REAL_CONFIGS = Path(__file__).parents[1] / "data" / "configs"
+SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **options)
+
+
+@cache
+def loaded_target(folder, **options):
+    return load(EngineConfig(model=folder, drafter="none", **options))
+
+
+def engine_with(loaded, drafter=None, draft_tokens=0, **options):
+    """A new engine over weights that are already loaded."""
+    return replace(
+        loaded, config=replace(loaded.config, **options), drafter=drafter, draft_tokens=draft_tokens
+    ).engine()
+
+
+def drain(engine):
+    while not engine.scheduler.idle:
+        engine.step()
+
+
+def complete(engine, prompts, params):
+    replies = [engine.submit(prompt, params) for prompt in prompts]
+    drain(engine)
+    return [reply.completion(index) for index, reply in enumerate(replies)]
+
+
+class OracleDrafter:
+    """Replays known sequences. `shape` turns the true continuation into a draft, and may spoil it."""
+
+    taps = (1,)
+    cache_shape = NO_CACHE
+
+    def __init__(self, sequences, shape=Draft.chain):
+        self.sequences = sequences
+        self.shape = shape
+        self.observed = {}
+        self.features = {}
+        self.released = []
+
+    def observe(self, rows, features, cache):
+        assert len(features) == len(rows.tokens)
+        for span, start in zip(rows.spans, rows.row_starts, strict=False):
+            seen = self.observed.setdefault(span.request_id, [])
+            assert span.num_cached == len(seen)
+            seen += span.tokens
+            self.features.setdefault(span.request_id, []).append(features[start : start + len(span.tokens)].clone())
+
+    def propose(self, queries, cache):
+        drafts = []
+        for query in queries:
+            known = list(query.tokens)
+            assert self.observed[query.request_id] == known[:-1]
+            sequence = next(sequence for sequence in self.sequences if sequence[: len(known)] == known)
+            draft = self.shape((sequence[len(known) :] + [0] * query.max_tokens)[: query.max_tokens])
+            drafts.append(Draft(draft.tokens[: query.max_tokens], draft.parents[: query.max_tokens]))
+        return drafts
+
+    def release(self, request_id):
+        self.released.append(request_id)
+
+
+def wrong_at(position):
+    return lambda truth: Draft.chain([other_than(token) if i == position else token for i, token in enumerate(truth)])

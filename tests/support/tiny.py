@@ -1,0 +1,106 @@
+"""Tiny models with every parameter random, built by the reference implementations."""
+
+import json
+import shutil
+
+import torch
+from dflash.model import DFlashDraftModel
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+VOCAB_SIZE = 259  # 256 bytes and the three below
+START, END, MASK = 256, 257, 258
+NUM_LAYERS = 4
+HIDDEN_SIZE = 72  # like the other sizes, no multiple of a panel's width
+
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'pirate' %}{{ raise_exception('no pirates') }}{% endif %}"
+    "<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+
+
+def randomised(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim == 2:
+                parameter.copy_(noise * 1.5 * parameter.shape[1] ** -0.5)
+            else:
+                parameter.copy_(0.3 * noise + name.endswith("weight"))
+    return model.eval()
+
+
+def target(model_type="llama", **overrides):
+    fields = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": HIDDEN_SIZE,
+        "intermediate_size": 100,
+        "num_hidden_layers": NUM_LAYERS,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": START,
+        "eos_token_id": END,
+        "tie_word_embeddings": False,
+    }
+    return randomised(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **fields | overrides)), seed=1)
+
+
+def tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", "<mask>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE)
+
+
+def save_target(folder, model, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def drafter(dflash_config=None, **overrides):
+    fields = {
+        "architectures": ["DFlashDraftModel"],
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": HIDDEN_SIZE,
+        "intermediate_size": 56,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "rope_theta": 500.0,
+        "num_target_layers": NUM_LAYERS,
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": MASK, "target_layer_ids": [2, 0]} | (dflash_config or {}),
+    }
+    fields["dflash_config"] = {key: value for key, value in fields["dflash_config"].items() if value is not None}
+    return randomised(DFlashDraftModel(Qwen3Config(**fields | overrides)), seed=2)
+
+
+def save_drafter(folder, model, **extra_tensors):
+    model.config.save_pretrained(folder)
+    save_file(model.state_dict() | extra_tensors, folder / "model.safetensors")
+    return folder
+
+
+def edited_copy(source, folder, config=None, tensors=None):
+    """A copy with some of its config's keys and its tensors replaced. A tensor of None is removed."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(fields | (config or {})))
+    merged = load_file(source / "model.safetensors") | (tensors or {})
+    save_file({name: tensor for name, tensor in merged.items() if tensor is not None}, folder / "model.safetensors")
+    return folder
+
+
+def random_tokens(length, seed):
+    return torch.randint(START, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def other_than(token):
+    return (token + 1) % VOCAB_SIZE

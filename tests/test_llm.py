@@ -1,0 +1,114 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from foredraft import LLM, ForedraftError, SamplingParams
+from tests.support import tiny
+from tests.support.engines import greedy
+
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama, tiny_drafter):
+    with LLM(tiny_llama, drafter=tiny_drafter, max_model_len=128) as llm:
+        yield llm
+        assert llm._engine.scheduler.idle
+
+
+def test_generate_takes_texts_and_token_ids_with_params_for_each(llm):
+    ids = tiny.tokenizer().encode("raw text")
+    completions = llm.generate(["raw text", ids, "other"], [greedy(9), greedy(5), greedy(1)])
+    assert [(c.id, c.prompt_tokens, len(c.token_ids)) for c in completions] == [(0, 8, 9), (1, 8, 5), (2, 5, 1)]
+    assert completions[0].token_ids[:5] == completions[1].token_ids
+    assert completions[0].text == tiny.tokenizer().decode(completions[0].token_ids, skip_special_tokens=True)
+    assert (completions[2].steps, completions[2].accept_length, completions[2].decode_seconds) == (0, 1, 0)
+    assert llm.generate([]) == []
+
+
+def test_chat_applies_the_template_and_stream_joins_up_to_it(llm):
+    completion = llm.chat(HELLO, greedy(30))
+    assert completion.token_ids == llm.generate("<s>u:Hi</s><s>a:", greedy(30))[0].token_ids
+    deltas = list(llm.stream(HELLO, greedy(30)))
+    assert "".join(delta.text for delta in deltas) == completion.text == deltas[-1].completion.text
+    assert [token for delta in deltas for token in delta.token_ids] == completion.token_ids
+    assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [completion.finish_reason]
+
+
+def test_other_calls_may_run_while_a_stream_is_suspended(llm):
+    stream = llm.stream("abc", greedy(20))
+    first = next(stream)
+    (whole,) = llm.generate(["abc"], greedy(20))
+    assert first.text + "".join(delta.text for delta in stream) == whole.text
+
+
+def test_an_abandoned_stream_frees_its_pages(llm):
+    stream = llm.stream(HELLO, greedy(50))
+    next(stream)
+    assert llm._engine.scheduler.pool.num_used == 1
+    del stream
+    assert llm._engine.scheduler.pool.num_used == 0
+
+
+def test_threads_share_one_llm(llm):
+    prompts = [f"prompt {number}" for number in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        threaded = list(pool.map(lambda prompt: llm.generate([prompt], greedy(20))[0].token_ids, prompts))
+    assert threaded == [completion.token_ids for completion in llm.generate(prompts, greedy(20))]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.generate(["fine", "x" * 128]), r"prompts\[1\]: .* 128 tokens.* fit in 128"),
+        (lambda llm: llm.generate(["x" * 5_000_000]), "at least"),
+        (lambda llm: llm.generate([""]), "empty"),
+        (lambda llm: llm.generate(["\ud800"]), "not valid Unicode"),
+        (lambda llm: llm.generate([[1, 259]]), "token id 259"),
+        (lambda llm: llm.generate([[-1]]), "token id -1"),
+        (lambda llm: llm.generate([1, 2]), "a string or a list of token ids"),
+        (lambda llm: llm.generate([HELLO]), r"use chat\(\)"),
+        (lambda llm: llm.generate(["a"], [greedy(1)] * 2), "1 prompts but 2 params"),
+        (lambda llm: llm.generate(["a"], {"max_tokens": 1}), "must be SamplingParams"),
+        (lambda llm: llm.generate(["a"], SamplingParams()), "temperature 1"),
+        (lambda llm: llm.generate(["a"], greedy(1, seed=1)), "seed"),
+        (lambda llm: llm.generate(["a"], greedy(1, stop_token_ids=[259])), "stop_token_ids.*259"),
+        (lambda llm: llm.chat("Hi"), "messages must be a list"),
+        (lambda llm: llm.chat([{"role": "user"}]), "content"),
+        (lambda llm: llm.stream([{"role": "pirate", "content": "Arr"}]), "no pirates"),
+        (lambda llm: greedy(0), "max_tokens"),
+        (lambda llm: greedy(1, stop=[""]), "stop"),
+        (lambda llm: SamplingParams(temperature=float("nan")), "temperature"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_the_engine_idle(llm, call, message):
+    with pytest.raises(ForedraftError, match=message):
+        call(llm)
+    assert llm._engine.scheduler.idle
+
+
+def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    (expected,) = llm.generate(["abc"], greedy(12))
+    for method in ("observe", "propose"):
+        with monkeypatch.context() as patch:
+            patch.setattr(llm._engine.drafter, method, interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                llm.generate(["abc", "de"], greedy(12))
+        assert llm._engine.scheduler.pool.num_used == 0
+        assert llm.generate(["abc"], greedy(12))[0].token_ids == expected.token_ids
+
+
+def test_close_frees_the_model_even_under_a_suspended_stream(tiny_llama):
+    llm = LLM(tiny_llama, drafter="none")
+    target, stream = weakref.ref(llm._engine.target), llm.stream(HELLO)
+    next(stream)
+    llm.close()
+    gc.collect()
+    assert target() is None
+    with pytest.raises(ForedraftError, match="closed"):
+        next(stream)

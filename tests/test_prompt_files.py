@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from foredraft import ForedraftError
+from foredraft.prompt_files import read_prompts
+
+FIRST = json.dumps({"id": "a", "messages": [{"role": "user", "content": "é\u2028x"}]}, ensure_ascii=False)
+
+
+def read(tmp_path, content, name="prompts.jsonl", limit=None):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(prompt.id, prompt.raw_text) for prompt in read_prompts(tmp_path / name, limit)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("name", ["prompts.jsonl", "prompts"])
+def test_json_lines_as_editors_save_them(tmp_path, encoding, newline, name):
+    content = newline.join(["", FIRST, "  ", '{"prompt": "two"}']).encode(encoding)
+    assert read(tmp_path, content, name) == [("a", "é\u2028x"), (1, "two")]
+
+
+def test_plain_text_has_a_prompt_on_each_line(tmp_path):
+    assert read(tmp_path, "{x} is a set\r\n\n  42\nthird\n", "p.txt", limit=2) == [(0, "{x} is a set"), (1, "  42")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (FIRST + "\n\n" + FIRST[:-3], "line 3: this is not valid JSON"),
+        ('{"text": "a"}', 'line 1: .*"messages" or "prompt"'),
+        (f"[{FIRST}]", "line 1: each line must be an object"),
+        ('{"messages": []}', "line 1: messages must be"),
+        ('{"messages": [{"role": "user", "content": [1]}]}', "content.* must be a string"),
+        ('{"id": [1], "prompt": "a"}', '"id" must be'),
+        ("[" * 100_000, "too large or deep"),
+        ("\n \n", "holds no prompts"),
+        (b"ok\ncaf\xe9", "line 2: this is not UTF-8"),
+        ("abc".encode("utf-16-le"), "zero bytes"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_names_its_line(tmp_path, content, message):
+    with pytest.raises(ForedraftError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(ForedraftError, match="cannot be read: No such file"):
+        read_prompts(tmp_path / "none.txt")
