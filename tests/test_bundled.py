@@ -45,12 +45,12 @@ def test_the_bundled_drafter_is_at_most_32_mb():
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(("draft_tokens", "num_prompts", "batch_sizes"), [(5, 16, (1, 4, 16)), (15, 4, (1, 4))])
+@pytest.mark.parametrize(("draft_tokens", "num_prompts", "batch_sizes"), [(5, 32, (1, 4, 8, 16, 32)), (15, 4, (1, 4))])
 def test_tokens_are_plain_decodings_and_steps_do_not_depend_on_the_batch(
     loaded, draft_tokens, num_prompts, batch_sizes
 ):
-    plain, plain_steps = run(loaded, num_prompts, 40, 0, num_prompts)
-    runs = [run(loaded, num_prompts, 40, draft_tokens, batch_size) for batch_size in batch_sizes]
+    plain, plain_steps = run(loaded, num_prompts, 24, 0, num_prompts)
+    runs = [run(loaded, num_prompts, 24, draft_tokens, batch_size) for batch_size in batch_sizes]
     steps = runs[0][1]
     assert runs == [(plain, steps)] * len(batch_sizes)
     assert sum(plain_steps) / sum(steps) > 1.6

@@ -1,8 +1,10 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
+import torch
 
 from foredraft import LLM, ForedraftError, SamplingParams
 from tests.support import tiny
@@ -52,11 +54,41 @@ def test_an_abandoned_stream_frees_its_pages(llm):
     assert llm._engine.scheduler.pool.num_used == 0
 
 
-def test_threads_share_one_llm(llm):
-    prompts = [f"prompt {number}" for number in range(8)]
+def test_a_stream_that_is_closed_during_a_step_harms_no_other_request(llm, monkeypatch):
+    (expected,), stream, propose = (
+        llm.generate(["abc"], greedy(12)),
+        llm.stream(HELLO, greedy(50)),
+        llm._engine._propose,
+    )
+    next(stream)
+    monkeypatch.setattr(llm._engine, "_propose", lambda scheduled: stream.close() or propose(scheduled))
+    assert llm.generate(["abc"], greedy(12))[0].token_ids == expected.token_ids
+    assert llm._engine.scheduler.idle
+
+
+def test_threads_share_one_batch(llm, monkeypatch):
+    prompts, params, barrier = [f"prompt {number}" for number in range(4)], greedy(40, ignore_eos=True), Barrier(4)
+    sizes, propose = [], llm._engine._propose
+    monkeypatch.setattr(llm._engine, "_propose", lambda scheduled: sizes.append(len(scheduled)) or propose(scheduled))
+
+    def answer(prompt):
+        stream = llm.stream(prompt, params)
+        first = next(stream)
+        barrier.wait(60)
+        return [token for delta in (first, *stream) for token in delta.token_ids]
+
     with ThreadPoolExecutor(4) as pool:
-        threaded = list(pool.map(lambda prompt: llm.generate([prompt], greedy(20))[0].token_ids, prompts))
-    assert threaded == [completion.token_ids for completion in llm.generate(prompts, greedy(20))]
+        threaded = list(pool.map(answer, prompts))
+    assert max(sizes) == 4
+    assert threaded == [completion.token_ids for completion in llm.generate(prompts, params)]
+
+
+def test_a_special_token_works_as_a_stop_string(tiny_llama, tmp_path):
+    head = torch.zeros(tiny.VOCAB_SIZE, tiny.HIDDEN_SIZE)
+    head[tiny.START], head[tiny.MASK] = 1, -1
+    llm = LLM(tiny.edited_copy(tiny_llama, tmp_path, tensors={"lm_head.weight": head}), drafter="none")
+    free, stopped = llm.generate(["a", "a"], [greedy(5), greedy(5, stop=["<s>", "<mask>"])])
+    assert (len(free.token_ids), len(stopped.token_ids), stopped.finish_reason) == (5, 1, "stop")
 
 
 @pytest.mark.parametrize(
@@ -69,6 +101,9 @@ def test_threads_share_one_llm(llm):
         (lambda llm: llm.generate([[1, 259]]), "token id 259"),
         (lambda llm: llm.generate([[-1]]), "token id -1"),
         (lambda llm: llm.generate([1, 2]), "a string or a list of token ids"),
+        (lambda llm: llm.generate({"prompt": "a"}), "prompts must be a list"),
+        (lambda llm: llm.stream(""), "empty"),
+        (lambda llm: llm.stream(HELLO, greedy(1, stop_token_ids=[-1])), "stop_token_ids"),
         (lambda llm: llm.generate([HELLO]), r"use chat\(\)"),
         (lambda llm: llm.generate(["a"], [greedy(1)] * 2), "1 prompts but 2 params"),
         (lambda llm: llm.generate(["a"], {"max_tokens": 1}), "must be SamplingParams"),

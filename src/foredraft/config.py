@@ -96,11 +96,6 @@ class EngineConfig:
             raise not_supported_yet(f"--drafter {name}", "use auto, none, bundled, or a DFlash hub id or folder")
         if self.draft_tokens != "auto":
             check_count("draft_tokens", self.draft_tokens)
-            if self.draft_tokens >= self.max_num_batched_tokens:
-                raise OptionError(
-                    f"--draft-tokens {self.draft_tokens} needs passes of {self.draft_tokens + 1} rows, but "
-                    f"--max-num-batched-tokens is {self.max_num_batched_tokens}; raise it, or draft less"
-                )
 
 
 def _check_name(option: str, value: object) -> None:

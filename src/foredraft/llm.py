@@ -1,9 +1,9 @@
 """The Python API."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 from foredraft.config import (
     DEFAULT_MAX_NUM_BATCHED_TOKENS,
@@ -18,7 +18,7 @@ from foredraft.engine.prompts import encode_conversation, encode_raw
 from foredraft.engine.reply import Reply
 from foredraft.errors import ForedraftError, OptionError, PromptError
 from foredraft.prompt_files import blaming
-from foredraft.request import Completion, Conversation, Delta, SamplingParams, require_greedy
+from foredraft.request import Completion, Conversation, Delta, SamplingParams
 
 Prompt = str | Sequence[int]
 
@@ -64,7 +64,11 @@ class LLM:
             threads=threads,
         )
         self._engine: Engine | None = load(config).engine()
+        # The garbage collector can close an abandoned stream on any thread, even in the middle of a step.
+        # So the lock is re-entrant, and replies wait in `_leaving` until the engine is not in use.
         self._lock = threading.RLock()
+        self._in_use = False
+        self._leaving: list[Reply] = []
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +85,7 @@ class LLM:
         self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Completion]:
         """Continue raw texts or lists of token ids, with no chat template. Completions come in the prompts' order."""
-        if not isinstance(prompts, Iterable):
+        if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | Set):
             raise PromptError("prompts must be a list of strings or of token id lists")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
@@ -91,14 +95,14 @@ class LLM:
             checked = []
             for index, prompt in enumerate(prompts):
                 with blaming(f"prompts[{index}]"):
-                    checked.append((encode_raw(engine, prompt), _checked(each[index])))
+                    checked.append((encode_raw(engine, prompt), _checked(engine, each[index])))
         return self._complete(checked)
 
     def chat(self, messages: Conversation, params: SamplingParams | None = None) -> Completion:
         """The assistant's next turn."""
         with self._open() as engine:
-            prompt = encode_conversation(engine, messages)
-        return self._complete([(prompt, _checked(params))])[0]
+            request = encode_conversation(engine, messages), _checked(engine, params)
+        return self._complete([request])[0]
 
     def stream(
         self, messages: Conversation | Prompt, params: SamplingParams | None = None
@@ -108,11 +112,13 @@ class LLM:
         Bad input raises here, not at the first delta. Closing the generator cancels the request.
         """
         with self._open() as engine:
-            if isinstance(messages, Sequence) and messages and not isinstance(messages[0], Mapping):
-                prompt = encode_raw(engine, messages)  # type: ignore[arg-type]
+            if isinstance(messages, Mapping) or (
+                isinstance(messages, Sequence) and any(isinstance(m, Mapping) for m in messages)
+            ):
+                prompt = encode_conversation(engine, cast(Conversation, messages))
             else:
-                prompt = encode_conversation(engine, messages)  # type: ignore[arg-type]
-        return self._deltas(prompt, _checked(params))
+                prompt = encode_raw(engine, cast(Prompt, messages))
+            return self._deltas(prompt, _checked(engine, params))
 
     def _complete(self, requests: Sequence[tuple[list[int], SamplingParams]]) -> list[Completion]:
         with self._submitted(requests) as replies:
@@ -149,21 +155,32 @@ class LLM:
             yield replies
         finally:
             with self._lock:
-                for reply in replies if self._engine else ():
-                    self._engine.release(reply)  # type: ignore[union-attr]
+                self._leaving += replies
+                self._release_leaving()
 
     @contextmanager
     def _open(self) -> Iterator[Engine]:
         with self._lock:
             if self._engine is None:
                 raise ForedraftError("this LLM is closed; make a new one")
-            yield self._engine
+            self._in_use = True
+            try:
+                yield self._engine
+            finally:
+                self._in_use = False
+                self._release_leaving()
+
+    def _release_leaving(self) -> None:
+        if self._leaving and self._engine and not self._in_use:
+            with self._open() as engine:
+                while self._leaving:
+                    engine.release(self._leaving.pop())
 
 
-def _checked(params: object) -> SamplingParams:
+def _checked(engine: Engine, params: object) -> SamplingParams:
     if params is None:
         return SamplingParams(temperature=0)
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be SamplingParams, not {type(params).__name__}")
-    require_greedy(params)
+    engine.check_params(params)
     return params

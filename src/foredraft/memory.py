@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,8 +10,6 @@ import psutil
 import torch
 
 from foredraft.errors import InsufficientMemoryError
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Region:
@@ -27,18 +26,36 @@ class Region:
             self._map.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
         self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)
 
-    def discard(self) -> None:
-        """Give the memory back and lose the contents. Views stay valid."""
-        self._map.madvise(mmap.MADV_DONTNEED)
+    def discard(self, part: torch.Tensor) -> None:
+        """Give back the system pages that lie wholly in a contiguous view of `bytes`. The view stays valid."""
+        offset = part.data_ptr() - self.bytes.data_ptr()
+        first, end = -(-offset // mmap.PAGESIZE), (offset + part.nbytes) // mmap.PAGESIZE
+        if first < end:
+            self._map.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
 
 
-def available_bytes() -> int:
-    """Free memory, within a container's limit if there is one. File caches count as free."""
-    available: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    return available
+def available_bytes(root: Path = Path("/")) -> int:
+    """Free memory, within the limits of the process's control group and those above it. File caches count as free."""
+    return min([psutil.virtual_memory().available, *_control_group_headrooms(root)])
+
+
+def _control_group_headrooms(root: Path) -> Iterator[int]:
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if controllers == "":  # version 2
+            mount, limit_file, usage_key = root / "sys/fs/cgroup", "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            mount, limit_file, usage_key = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (mount / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError, KeyError):  # not mounted here, or a limit of "max"
+                usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield max(0, int((folder / limit_file).read_text()) - int(usage[usage_key]))
 
 
 def format_bytes(num_bytes: float) -> str:
@@ -52,3 +69,11 @@ def trim_heap() -> None:
     """Return what loading left free in the C heap, where glibc would keep it resident."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heap() -> None:
+    """From now on, have glibc reuse freed memory. Faulting in each step's large tensors costs a trainer a tenth."""
+    trim_threshold, max_mappings = -1, -4  # from malloc.h
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(max_mappings, 0)

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +46,14 @@ def blaming(origin: str) -> Iterator[None]:
         raise PromptError(f"{origin}: {error}" if origin else str(error)) from None
 
 
-def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
+def read_prompt_files(paths: Iterable[Path], limit: int | None = None) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    for path in paths:
+        prompts += read_prompts(path, limit, first_index=len(prompts))
+    return prompts
+
+
+def read_prompts(path: Path, limit: int | None = None, first_index: int = 0) -> list[Prompt]:
     """A file is JSON Lines if its name or its first characters say so. Blank lines are skipped."""
     try:
         text = decode_text(path.read_bytes(), str(path))
@@ -62,7 +69,7 @@ def read_prompts(path: Path, limit: int | None = None) -> list[Prompt]:
         if line.strip():
             origin = f"{path}, line {number}"
             with blaming(origin):
-                prompts.append((_parse_json if is_json else Prompt.of_text)(len(prompts), line, origin))
+                prompts.append((_parse_json if is_json else Prompt.of_text)(first_index + len(prompts), line, origin))
     if not prompts:
         raise PromptError(f"{path} holds no prompts; put one on each line")
     return prompts

@@ -46,3 +46,13 @@ def test_page_bytes_is_what_a_page_takes():
     shape = CacheShape(3, 2, 40, torch.bfloat16)
     cache = KVCache(TorchOps(), shape, num_pages=5)
     assert cache.keys.nbytes + cache.values.nbytes == 5 * shape.page_bytes == 5 * 3 * 2 * 32 * (40 + 64) * 2
+
+
+@pytest.mark.parametrize("head_size", [6, 512])
+def test_discarding_pages_leaves_their_neighbours_whole(head_size):
+    cache = KVCache(TorchOps(), CacheShape(2, 1, head_size, torch.float32), num_pages=7)
+    cache.keys[:], cache.values[:] = 1, 1
+    cache.discard([5, 1, 2])
+    for numbers in (cache.keys, cache.values):
+        assert numbers[:, [0, 3, 4, 6]].all()
+        assert head_size == 6 or not numbers[:, [1, 2, 5]].any()  # only whole pages of the system can go back

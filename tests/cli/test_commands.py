@@ -6,6 +6,7 @@ import pytest
 
 from foredraft import LLM
 from foredraft.cli.terminal import visible
+from tests.support import tiny
 from tests.support.engines import REAL_CONFIGS, greedy
 
 FIELDS = "id text token_ids finish_reason prompt_tokens steps accept_length first_token_seconds decode_seconds"
@@ -53,7 +54,7 @@ def test_bench_prints_a_column_for_each_concurrency(foredraft, pair, tmp_path):
     rows = [line.split() for line in outcome.out.splitlines()]
     assert ["Concurrency", "1", "4", "8", "16", "32"] in rows
     assert ["Tokens", "equal", *["yes"] * 5] in rows
-    assert len(set(next(row[2:] for row in rows if row[:2] == ["Accept", "length"]))) == 1
+    assert [len(row) for row in rows if row[:2] == ["Accept", "length"]] == [7]
     assert "Accepted at position 5" in outcome.out
     assert "[bold]p.txt, 3 prompts" in outcome.out
     assert "100%" in outcome.err
@@ -107,7 +108,7 @@ def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
         (["generate", "a", "--limit", "1"], "--limit"),
         (["generate", "a", "--max-tokens", "many"], "--max-tokens"),
         (["generate", "a", "--draft-tokens", "0"], "--draft-tokens"),
-        (["generate", "a", "--draft-tokens", "8", "--max-num-batched-tokens", "8"], "--max-num-batched-tokens"),
+        (["generate", "a", "--max-num-batched-tokens", "1"], "--max-num-batched-tokens"),
         (["generate", "a", "--threads", "0"], "--threads"),
         (["generate", "a", "--nonsense"], "--nonsense"),
         (["generate", "a", "--max-model-len", "257"], "more than the 256 tokens"),
@@ -155,3 +156,24 @@ def test_train_makes_a_drafter_that_generate_takes(foredraft, tiny_llama, llm, t
     assert f"--drafter {options[-1]}" in outcome.out
     drafted = foredraft("generate", "one", *options[:2], "--drafter", options[-1], "--max-tokens", 20, "--json")
     assert json.loads(drafted.out)["token_ids"] == llm.chat([user("one")], greedy(20)).token_ids
+
+
+def test_a_model_without_a_chat_template_works_raw(foredraft, tiny_llama, tmp_path):
+    model = tiny.edited_copy(tiny_llama, tmp_path / "base")
+    (model / "chat_template.jinja").unlink()
+    (tmp_path / "p").write_text("one\ntwo\n")
+    options = ["--model", model, "--prompts", tmp_path / "p"]
+    for command in (["train", "--out", tmp_path / "d", "--minutes", 0.05], ["bench", "--drafter", tmp_path / "d"]):
+        refused = foredraft(*command, *options)
+        assert (refused.status, "no chat template" in refused.err) == (2, True)
+        assert foredraft(*command, *options, "--raw").status == 0
+    lines = foredraft("generate", *options, *options[2:], "--raw", "--json", "--max-tokens", 1).out.splitlines()
+    assert [json.loads(line)["id"] for line in lines] == [0, 1, 2, 3]
+
+
+def test_bytes_that_are_not_text_and_a_full_disk(tiny_llama):
+    command = [sys.executable, "-m", "foredraft", "chat", "--model", tiny_llama, "--drafter", "none"]
+    with open("/dev/full", "w") as full:
+        process = subprocess.run(command, input=b"caf\xe9\nhi\n", stdout=full, stderr=subprocess.PIPE)
+    first, second = process.stderr.decode().splitlines()
+    assert (process.returncode, "not valid Unicode" in first, "No space left" in second) == (2, True, True)

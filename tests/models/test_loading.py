@@ -92,10 +92,11 @@ def test_a_missing_folder_and_a_file_in_its_place(tiny_llama):
         LLM(tiny_llama / "model.safetensors")
 
 
-def test_an_unreachable_hub(monkeypatch):
-    def unreachable(*args, **options):
-        raise LocalEntryNotFoundError("No connection.\nMore advice.")
+def unreachable(*args, **options):
+    raise LocalEntryNotFoundError("No connection.\nMore advice.")
 
+
+def test_an_unreachable_hub(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     with pytest.raises(ForedraftError, match=r"nobody/nothing is not a folder.*\(No connection"):
         LLM("nobody/nothing")
@@ -111,3 +112,24 @@ def test_end_tokens_are_the_generation_configs_and_the_tokenizers(tiny_llama, tm
     folder = tiny.edited_copy(tiny_llama, tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 9]}))
     assert Tokenizer(Checkpoint(folder)).end_tokens == {5, 9, tiny.END}
+
+
+def test_a_half_downloaded_model_says_so_when_offline(tiny_llama, tmp_path, monkeypatch, caplog):
+    def cached(name, filename, revision=None):
+        return str(tmp_path / filename) if (tmp_path / filename).exists() else None
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    (tiny.edited_copy(tiny_llama, tmp_path) / "generation_config.json").unlink()
+    LLM("nobody/nothing", drafter="none")
+    assert "if nobody/nothing has a generation_config.json" in caplog.text
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ForedraftError, match="safetensors of nobody/nothing is not downloaded"):
+        LLM("nobody/nothing", drafter="none")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_weights_that_are_not_numbers(tiny_llama, tmp_path, backend):
+    folder = tiny.edited_copy(tiny_llama, tmp_path, tensors={UP: torch.full((100, 72), torch.nan)})
+    with pytest.raises(ForedraftError, match="not finite"):
+        LLM(folder, drafter="none", backend=backend).generate(["a"])

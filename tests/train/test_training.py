@@ -134,6 +134,18 @@ def test_an_interrupted_run_resumes_to_the_same_drafter(tiny_llama, tmp_path, mo
     torch.testing.assert_close(*tensors)
 
 
+def test_a_deleted_shard_costs_no_other(tmp_path):
+    def add(index):
+        SampleStore(tmp_path).add([Sample(index, 1, torch.arange(3), torch.zeros(2, 4))], seconds=1)
+
+    for index in range(3):
+        add(index)
+    (tmp_path / "replies-00001.safetensors").unlink()
+    add(3)
+    add(4)
+    assert [sample.prompt_index for sample in SampleStore(tmp_path).samples] == [0, 2, 3, 4]
+
+
 def test_more_time_adds_replies_and_steps(tiny_llama, tmp_path):
     short, longer = train(tiny_llama, tmp_path, 20), train(tiny_llama, tmp_path, 60)
     assert 0 < short["replies"] < longer["replies"]

@@ -56,15 +56,15 @@ class _Runner:
 
 class Race:
     def __init__(self, loaded: Loaded, params: SamplingParams) -> None:
-        engine = loaded.engine()
+        engine = loaded.engine(cache_share=0.5 if loaded.drafter else 1)
         self._engines = [engine]
         if engine.drafter:
             self._engines.insert(0, Engine(engine.target, engine.tokenizer, None, engine.limits))
         self._params = params
         self.draft_tokens = engine.limits.draft_tokens
 
-    def encode(self, prompts: Sequence[Prompt], concurrency: int) -> list[list[int]]:
-        encoded, limits = encode_prompts(self._engines[0], prompts), self._engines[0].limits
+    def encode(self, prompts: Sequence[Prompt], concurrency: int, *, raw: bool = False) -> list[list[int]]:
+        encoded, limits = encode_prompts(self._engines[0], prompts, raw=raw), self._engines[0].limits
         if concurrency * pages_for(limits.max_length(max(map(len, encoded)), self._params)) > limits.num_pages:
             raise InsufficientMemoryError(
                 f"the KV cache cannot hold {concurrency} of these requests at once; lower --concurrency or --max-tokens"

@@ -1,6 +1,7 @@
 """The memory behind the pages: every layer's keys and values."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,6 +51,9 @@ class KVCache:
                 self.keys[:, page, :, :, offset] = self.keys[:, from_page, :, :, from_offset]
                 self.values[:, page, :, offset] = self.values[:, from_page, :, from_offset]
 
-    def discard(self) -> None:
-        """Give the memory back to the system. No page may be in use."""
-        self._region.discard()
+    def discard(self, pages: Iterable[int]) -> None:
+        """Give these pages' memory back to the system, and lose their contents."""
+        for _, run in itertools.groupby(enumerate(sorted(pages)), key=lambda pair: pair[1] - pair[0]):
+            neighbours = [page for _, page in run]
+            for layer in (*self.keys, *self.values):
+                self._region.discard(layer[neighbours[0] : neighbours[-1] + 1])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """Hands out the lowest free page first, so that the high ones are never touched and never become resident."""
+    """Hands out the lowest free page first, so that its bookkeeping grows with use and not with the cache."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages

@@ -16,7 +16,6 @@ from foredraft.errors import ForedraftError
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
-_PIPE_CLOSED = 141
 
 app = typer.Typer(
     add_completion=False,
@@ -59,13 +58,12 @@ def run(arguments: Sequence[str]) -> int:
         return _USER_ERROR
     except (typer.Abort, KeyboardInterrupt):
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
-        return _PIPE_CLOSED
 
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about its own decoders
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if sys.stdin:  # bytes that are not text then reach the prompt check, which names them
+        sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

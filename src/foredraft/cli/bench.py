@@ -11,7 +11,7 @@ from typer import Option
 from foredraft.bench.prompt_sets import BUILT_IN, DEFAULT_LIMIT, prompt_sets
 from foredraft.bench.results import Result, processor_name
 from foredraft.cli import terminal
-from foredraft.cli.options import EngineOptions, Limit, SamplingOptions
+from foredraft.cli.options import EngineOptions, Limit, Raw, SamplingOptions
 from foredraft.config import not_supported_yet
 from foredraft.errors import OptionError
 
@@ -23,6 +23,7 @@ def bench(
     sampling: SamplingOptions,
     prompts: Annotated[list[str] | None, Option(help=_PROMPTS_HELP)] = None,
     limit: Limit = None,
+    raw: Raw = False,
     concurrency: Annotated[str, Option(help="How many requests run together, such as 1,4,8.")] = "1",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     peer: Annotated[str | None, Option(hidden=True)] = None,
@@ -44,7 +45,7 @@ def bench(
     with terminal.holding_warnings():
         loaded = load(config)
         race = Race(loaded, params)
-        encoded = [(name, race.encode(questions, max(levels))) for name, questions in sets]
+        encoded = [(name, race.encode(questions, max(levels), raw=raw)) for name, questions in sets]
     results: list[list[Result]] = []
     with terminal.progress_bar() as progress:
         task = progress.add_task("Warming up", total=len(sets) * len(levels))
@@ -66,7 +67,7 @@ def bench(
         "threads": loaded.threads,
     }
     if as_json:
-        print(json.dumps(setup | {"results": [asdict(result) for group in results for result in group]}))
+        terminal.write(json.dumps(setup | {"results": [asdict(r) for group in results for r in group]}) + "\n")
         return
     for key, setting in setup.items():
         terminal.write(f"{key.replace('_', ' ')}: {'none' if setting is None else setting}\n")

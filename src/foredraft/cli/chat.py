@@ -41,17 +41,26 @@ def chat(options: EngineOptions, sampling: SamplingOptions) -> None:
             except KeyboardInterrupt:
                 terminal.write("\n")
                 terminal.note("[turn dropped]")
-    if refused and not sys.stdin.isatty():  # a script cannot see the message
+    if refused and not _interactive():  # a script cannot see the message
         raise typer.Exit(2)
 
 
 def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        terminal.note("/reset forgets the conversation; /exit or Ctrl-D ends it.")
-        with suppress(ImportError):
-            import readline  # noqa: F401 (gives input() editing and history)
+    for line in _typed_lines() if _interactive() else sys.stdin or ():
+        if line.strip() in ("/exit", "/quit"):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _typed_lines() -> Iterator[str]:
+    terminal.note("/reset forgets the conversation; /exit or Ctrl-D ends it.")
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
     with suppress(EOFError):
-        while (line := input("\n> " if interactive else "").removesuffix("\r")).strip() not in ("/exit", "/quit"):
-            if line.strip():
-                yield line
+        while True:
+            yield input("\n> ")
+
+
+def _interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()

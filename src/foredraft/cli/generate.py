@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from foredraft.cli import terminal
-from foredraft.cli.options import EngineOptions, Limit, SamplingOptions
+from foredraft.cli.options import EngineOptions, Limit, Raw, SamplingOptions
 from foredraft.config import not_supported_yet
 from foredraft.errors import OptionError
-from foredraft.prompt_files import Prompt, decode_text, read_prompts
+from foredraft.prompt_files import Prompt, decode_text, read_prompt_files
 
 
 def generate(
@@ -19,7 +19,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="Read from standard input if left out.")] = None,
     prompts: Annotated[list[Path] | None, Option(help="A file of prompts: JSON Lines, or one on each line.")] = None,
     limit: Limit = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    raw: Raw = False,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each prompt.")] = False,
     image: Annotated[list[Path] | None, Option(hidden=True)] = None,
 ) -> None:
@@ -44,7 +44,7 @@ def generate(
                 terminal.write(reply.take_delta().text)
         completion = reply.completion(question.id)
         if as_json:
-            print(json.dumps(asdict(completion)), flush=True)
+            terminal.write(json.dumps(asdict(completion)) + "\n")
         else:
             terminal.write(reply.take_delta().text + "\n")
             terminal.note_speed(completion)
@@ -54,10 +54,10 @@ def _gather(prompt: str | None, files: list[Path], limit: int | None) -> list[Pr
     if files:
         if prompt is not None:
             raise OptionError("both a prompt and --prompts were given; use one of them")
-        return [question for file in files for question in read_prompts(file, limit)]
+        return read_prompt_files(files, limit)
     if limit is not None:
         raise OptionError("--limit applies to a file of prompts; add --prompts")
-    if prompt is None and not sys.stdin.isatty():
+    if prompt is None and sys.stdin and not sys.stdin.isatty():
         prompt = decode_text(sys.stdin.buffer.read(), "standard input").rstrip("\r\n")
     if not prompt:
         raise OptionError("there is no prompt; give one as an argument, on standard input, or with --prompts FILE")

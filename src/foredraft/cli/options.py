@@ -64,6 +64,7 @@ class SamplingOptions:
         return params
 
 
+Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only the first N prompts of a file.")]
 
 

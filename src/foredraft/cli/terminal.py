@@ -1,6 +1,7 @@
 """Results go to standard output and everything else to standard error. Text never becomes markup or an escape code."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from logging.handlers import BufferingHandler
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from foredraft.errors import ForedraftError
 from foredraft.request import Completion
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,7 +24,13 @@ def visible(text: str) -> str:
 
 def write(text: str) -> None:
     """A file or a pipe gets a reply exactly as it is."""
-    print(visible(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
+    try:
+        print(visible(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
+    except BrokenPipeError:
+        raise  # the reader has had enough, and Typer ends quietly
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        raise ForedraftError(f"the output cannot be written: {error.strerror}") from error
 
 
 def note(message: str) -> None:

@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from foredraft.cli import terminal
-from foredraft.cli.options import TargetOptions
+from foredraft.cli.options import Raw, TargetOptions
 from foredraft.config import check_choice, not_supported_yet
 from foredraft.errors import OptionError
-from foredraft.prompt_files import read_prompts
+from foredraft.prompt_files import read_prompt_files
 
 
 def train(
@@ -18,6 +18,7 @@ def train(
     prompts: Annotated[
         list[Path] | None, Option(help="A file of prompts for the target to answer. Repeatable.")
     ] = None,
+    raw: Raw = False,
     minutes: Annotated[float, Option(help="The whole run's time, over all resumptions.")] = 60,
     method: Annotated[str, Option(hidden=True)] = "dflash",
     init: Annotated[str | None, Option(hidden=True)] = None,
@@ -33,13 +34,15 @@ def train(
     if not prompts or out is None:
         raise OptionError("train needs --prompts FILE, for the target to answer, and --out DIR, for the drafter")
     config = options.config(drafter="none")
-    questions = [question for file in prompts for question in read_prompts(file)]
+    questions = read_prompt_files(prompts)
 
+    from foredraft.memory import keep_heap
     from foredraft.train.recipe import Recipe
     from foredraft.train.run import Run
 
     with terminal.holding_warnings():
-        run = Run(config, questions, out, Recipe())
+        run = Run(config, questions, out, Recipe(), raw=raw)
+    keep_heap()
     progress = terminal.progress_bar()
     task = progress.add_task("", total=minutes * 60)
 

@@ -60,10 +60,17 @@ def select_drafter(config: EngineConfig, target: TargetSpec) -> SelectedDrafter 
         if name != "auto":
             raise
         if needless:
-            raise DrafterMismatchError(f"{needless} needs a drafter, and there is only the {error}") from error
+            raise DrafterMismatchError(
+                f"{needless} cannot be used: no bundled drafter fits {target.name}; name one with --drafter"
+            ) from error
         _log.warning("no bundled drafter fits %s, so decoding is plain; `foredraft train` makes one", target.name)
         return None
     draft_tokens = min(AUTO_DRAFT_TOKENS, spec.trained_tokens) if config.draft_tokens == "auto" else config.draft_tokens
+    if draft_tokens >= config.max_num_batched_tokens:
+        raise OptionError(
+            f"a draft of {draft_tokens} needs passes of {draft_tokens + 1} rows, but --max-num-batched-tokens is "
+            f"{config.max_num_batched_tokens}; raise it, lower --draft-tokens, or use --drafter none"
+        )
     if draft_tokens > spec.trained_tokens:
         _log.warning("the drafter was trained for %d tokens; later ones will seldom be accepted", spec.trained_tokens)
     return SelectedDrafter(label, checkpoint, spec, draft_tokens)

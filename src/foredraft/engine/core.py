@@ -35,16 +35,20 @@ class Engine:
         self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
         self._ids = itertools.count()
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams) -> Reply:
-        """Queue a prompt. Its reply grows as `step` is called."""
+    def check_params(self, params: SamplingParams) -> None:
         require_greedy(params)
-        self.limits.check_prompt_length(len(prompt))
         if outside := [token for token in params.stop_token_ids if not 0 <= token < self.target.spec.vocab_size]:
             raise OptionError(f"stop_token_ids has {outside[0]}, which is outside the model's vocabulary")
+
+    def submit(self, prompt: Sequence[int], params: SamplingParams) -> Reply:
+        """Queue a prompt. Its reply grows as `step` is called."""
+        self.check_params(params)
+        self.limits.check_prompt_length(len(prompt))
         max_length = self.limits.max_length(len(prompt), params)
         speculate = params.speculate and self.drafter is not None
         request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate)
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.tokenizer.end_tokens)}
+        end_tokens |= {id for text, id in self.tokenizer.special_tokens.items() if text in params.stop_strings}
         reply = Reply(request, ReplyText(self.tokenizer.decode, prompt, params.stop_strings), end_tokens)
         self.scheduler.add(request)
         self._replies[request.id] = reply
@@ -57,12 +61,11 @@ class Engine:
         """Drop a request, finished or not, and free what it holds."""
         if self._replies.pop(reply.request.id, None) is None:
             return
+        self._cache.discard(reply.request.pages)
+        self._draft_cache.discard(reply.request.pages)
         self.scheduler.remove(reply.request)
         if self.drafter and reply.request.speculate:
             self.drafter.release(reply.request.id)
-        if self.scheduler.idle:
-            self._cache.discard()
-            self._draft_cache.discard()
 
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that it finished."""
@@ -109,7 +112,7 @@ class Engine:
             for work, (start, end) in zip(scheduled, itertools.pairwise(batch.row_starts), strict=True)
         ]
         rows = [row for request_rows in wanted for row in request_rows]
-        tokens = iter(self.target.ops.argmax(self.target.head(_select(hidden, rows))) if rows else ())
+        tokens = iter(self.target.best_tokens(_select(hidden, rows)) if rows else ())
         return [list(itertools.islice(tokens, len(request_rows))) for request_rows in wanted]
 
     def _commit(self, reply: Reply, span: Span, draft: Draft, choices: Sequence[int]) -> list[int]:

@@ -24,11 +24,13 @@ class Limits:
     num_pages: int
 
     @classmethod
-    def settle(cls, config: EngineConfig, spec: TargetSpec, page_bytes: int, draft_tokens: int) -> "Limits":
+    def settle(
+        cls, config: EngineConfig, spec: TargetSpec, page_bytes: int, draft_tokens: int, cache_share: float
+    ) -> "Limits":
         """Call it with the weights loaded. `page_bytes` counts the target's and the drafter's share of a page."""
         length = wanted_length(config, spec)
         free = available_bytes()
-        budget = config.kv_cache_memory_bytes or int(free * _CACHE_SHARE_OF_FREE_MEMORY)
+        budget = int(cache_share * (config.kv_cache_memory_bytes or free * _CACHE_SHARE_OF_FREE_MEMORY))
         num_pages = min(budget // page_bytes, config.max_num_seqs * pages_for(length))
         if num_pages * page_bytes > free:
             raise InsufficientMemoryError(
@@ -43,8 +45,7 @@ class Limits:
                 raise InsufficientMemoryError(f"{shortage}; lower --max-model-len or raise --kv-cache-memory-bytes")
             length = num_pages * PAGE_SIZE
             _log.warning("%s; limiting the context to %d tokens", shortage, length)
-        max_rows = config.max_num_batched_tokens
-        return cls(length, config.max_num_seqs, max_rows, min(draft_tokens, max_rows - 1), num_pages)
+        return cls(length, config.max_num_seqs, config.max_num_batched_tokens, draft_tokens, num_pages)
 
     def max_length(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         return min(self.max_model_len, num_prompt_tokens + (params.max_tokens or self.max_model_len))

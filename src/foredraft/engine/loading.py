@@ -29,9 +29,10 @@ class Loaded:
     draft_tokens: int
     threads: int
 
-    def engine(self) -> Engine:
+    def engine(self, cache_share: float = 1) -> Engine:
+        """Engines that live side by side each take a share of the cache's budget."""
         page_bytes = self.target.cache_shape.page_bytes + (self.drafter.cache_shape.page_bytes if self.drafter else 0)
-        limits = Limits.settle(self.config, self.target.spec, page_bytes, self.draft_tokens)
+        limits = Limits.settle(self.config, self.target.spec, page_bytes, self.draft_tokens, cache_share)
         return Engine(self.target, self.tokenizer, self.drafter, limits)
 
 

@@ -1,7 +1,7 @@
 """From what a user typed to token ids that the engine can take."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 
 from foredraft.engine.core import Engine
 from foredraft.errors import PromptError
@@ -28,7 +28,7 @@ def encode_raw(engine: Engine, prompt: str | Iterable[int]) -> list[int]:
     if isinstance(prompt, str):
         return _encode_text(engine, prompt, templated=False)
     try:
-        if isinstance(prompt, bytes):
+        if isinstance(prompt, bytes | Mapping | Set):
             raise TypeError
         tokens = [operator.index(token) for token in prompt]
     except TypeError:

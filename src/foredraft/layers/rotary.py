@@ -17,7 +17,7 @@ class Rotary:
     def __init__(self, frequencies: Tensor, magnitude: float = 1.0) -> None:
         self._frequencies = frequencies  # [head_size / 2]
         self._magnitude = magnitude
-        self._table = torch.empty(0, 2 * len(frequencies))
+        self._table = torch.empty(0, 2 * len(frequencies), dtype=torch.float32)
 
     def __call__(self, positions: Sequence[int]) -> Tensor:
         """[rows, head_size]: each row's cosines, then its sines."""

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from huggingface_hub import errors as hub_errors
 
 from foredraft.config import Name
 from foredraft.errors import CheckpointError
+
+_log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -22,6 +25,7 @@ class Checkpoint:
         self.name = os.fspath(name)
         self._revision: str | None = None
         self._was_cached = False
+        self._unreachable: set[str] = set()
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not os.path.isdir(self.folder)
         if self._on_hub:
@@ -37,6 +41,16 @@ class Checkpoint:
         if self._on_hub and not path.is_file():
             self._download(filename)
         return path if path.is_file() else None
+
+    def lacking(self, filename: str, message: str) -> CheckpointError:
+        """The error for a needed file that `find` did not give. `message` is for one that truly does not exist."""
+        if filename in self._unreachable:
+            message = f"{filename} of {self.name} is not downloaded, and huggingface.co is unreachable; go online"
+        return CheckpointError(message)
+
+    def warn_if_unreachable(self, filename: str) -> None:
+        if filename in self._unreachable:
+            _log.warning("huggingface.co is unreachable; if %s has a %s, it is not used", self.name, filename)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)
@@ -79,7 +93,8 @@ class Checkpoint:
             raise self._not_found() from error
         except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
             if self._was_cached and isinstance(error, hub_errors.LocalEntryNotFoundError):
-                return None  # offline: the model is whatever was downloaded before
+                self._unreachable.add(filename)  # it may not exist at all, so only its user can tell if this matters
+                return None
             reason = str(error).strip().partition("\n")[0].partition(". ")[0]
             raise CheckpointError(
                 f"{self.name} is not a folder, and its {filename} could not be fetched from huggingface.co ({reason}); "

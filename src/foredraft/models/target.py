@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
 from foredraft.batch import Batch
 from foredraft.cache.kv import KVCache
+from foredraft.errors import CheckpointError
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.stack import Stack
 from foredraft.models.checkpoint import Checkpoint
@@ -43,6 +45,13 @@ class Target:
         attention = PagedAttention(self.ops, batch, cache, self.spec.rotary(batch.positions), self.spec.stack.masks)
         hidden, tapped = self._stack(self.embedding.rows(batch.tokens), attention, taps)
         return TargetOutput(hidden, torch.cat(tapped, dim=1) if tapped else None)
+
+    def best_tokens(self, hidden: Tensor) -> list[int]:
+        logits = self.head(hidden)
+        tokens = self.ops.argmax(logits)  # a NaN wins
+        if not numpy.isfinite(logits.numpy()[range(len(tokens)), tokens]).all():
+            raise CheckpointError(f"{self.spec.name} gives logits that are not finite; its weights are damaged")
+        return tokens
 
 
 def _is_derived(tensor_name: str) -> bool:

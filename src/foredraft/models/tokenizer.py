@@ -16,11 +16,14 @@ _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_token
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
         self._name = checkpoint.name
         for filename in _SETTINGS_FILES:
             checkpoint.find(filename)
         if not checkpoint.find("tokenizer.json") and not [name for name in _VOCABULARY_FILES if checkpoint.find(name)]:
-            raise CheckpointError(f"{self._name} has no tokenizer.json; copy the model's tokenizer files beside it")
+            raise checkpoint.lacking(
+                "tokenizer.json", f"{self._name} has no tokenizer.json; copy the model's tokenizer files beside it"
+            )
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
@@ -34,9 +37,10 @@ class Tokenizer:
         """In characters; no token covers more of a text than this."""
         return max(map(len, self._tokenizer.get_vocab()))
 
-    @property
-    def special_tokens(self) -> list[int]:
-        return sorted(id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special)
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """By their spelling. They never show in a reply's text."""
+        return {token.content: id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
 
     def encode(self, text: str, *, templated: bool = False) -> list[int]:
         """A chat template writes its own start token; other text gets the tokenizer's."""
@@ -53,7 +57,8 @@ class Tokenizer:
         """The conversation in the model's chat template, up to the start of the assistant's next turn."""
         check_conversation(messages)
         if not self._tokenizer.chat_template:
-            raise PromptError(f"{self._name} has no chat template; use --raw, or LLM.generate with text")
+            advice = "continue text instead, with --raw on generate, bench or train, or with LLM.generate"
+            raise self._checkpoint.lacking("chat_template.jinja", f"{self._name} has no chat template; {advice}")
         turns = [dict(message) for message in messages]
         try:
             return str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
@@ -65,6 +70,7 @@ def _end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[
     """The generation config's, or else the config's; and the tokenizer's, which chat templates end a turn with."""
     declared = (checkpoint.read_json("generation_config.json") or {}).get("eos_token_id")
     if declared is None:
+        checkpoint.warn_if_unreachable("generation_config.json")
         declared = checkpoint.config.get("eos_token_id")
     tokens = [*(declared if isinstance(declared, list) else [declared]), tokenizer_end]
     if not all(token is None or type(token) is int for token in tokens):

@@ -97,8 +97,9 @@ def _weight_files(checkpoint: Checkpoint) -> list[Path]:
         return [single]
     index = checkpoint.read_json(_INDEX_FILE)
     if index is None:
-        raise CheckpointError(
-            f"{checkpoint.name} has no {WEIGHTS_FILE} or {_INDEX_FILE}; only safetensors weights are supported"
+        raise checkpoint.lacking(
+            WEIGHTS_FILE,
+            f"{checkpoint.name} has no {WEIGHTS_FILE} or {_INDEX_FILE}; only safetensors weights are supported",
         )
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
@@ -107,6 +108,6 @@ def _weight_files(checkpoint: Checkpoint) -> list[Path]:
     for shard in sorted(set(shards.values())):
         path = checkpoint.find(shard)
         if path is None:
-            raise CheckpointError(f"{checkpoint.name} lacks the weights file {shard}; download it again")
+            raise checkpoint.lacking(shard, f"{checkpoint.name} lacks the weights file {shard}; download it again")
         paths.append(path)
     return paths

@@ -23,7 +23,7 @@ RUN_FORMAT_VERSION = 1
 
 
 class RunFolder:
-    def __init__(self, out: Path, model: str, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, out: Path, model: str, prompts: Sequence[Prompt], *, raw: bool = False) -> None:
         """Only looks, so that a folder is refused before the model loads, and a failed load leaves nothing."""
         self.out = out
         self.state = out / "training"
@@ -31,7 +31,7 @@ class RunFolder:
         self._record_path = self.state / "run.json"
         digest = hashlib.sha256(json.dumps([prompt.messages for prompt in prompts], sort_keys=True).encode())
         model = str(Path(model).resolve()) if Path(model).is_dir() else model
-        self._record = {"format_version": RUN_FORMAT_VERSION, "model": model, "prompts": digest.hexdigest()}
+        self._record = {"format_version": RUN_FORMAT_VERSION, "model": model, "prompts": digest.hexdigest(), "raw": raw}
         with self._explaining():
             if self._record_path.exists():
                 self._check_record()
@@ -70,6 +70,7 @@ class RunFolder:
             ("format_version", f"of format version {stored.get('format_version')}, which this Foredraft cannot read"),
             ("model", f"for the model {stored.get('model')}"),
             ("prompts", "on other prompts"),
+            ("raw", "with --raw" if stored.get("raw") else "without --raw"),
         ):
             if stored.get(key) != self._record[key]:
                 raise TrainingError(f"{self.out} holds a run {difference}; repeat its command, or use another --out")

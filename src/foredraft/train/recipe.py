@@ -25,7 +25,7 @@ class Recipe:
 
     matrix_rate: float = 1.5e-3
     vector_rate: float = 1e-2
-    weight_decay: float = 0.05
+    weight_decay: float = 0.3
 
     @property
     def max_draft_tokens(self) -> int:

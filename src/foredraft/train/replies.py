@@ -45,11 +45,13 @@ class Recorder:
 
 
 class ReplyWriter:
-    def __init__(self, loaded: Loaded, taps: Sequence[int], prompts: Sequence[Prompt], max_tokens: int) -> None:
+    def __init__(
+        self, loaded: Loaded, taps: Sequence[int], prompts: Sequence[Prompt], max_tokens: int, *, raw: bool = False
+    ) -> None:
         self._recorder = Recorder([*taps, loaded.target.spec.stack.num_layers])
         self._engine = replace(loaded, drafter=self._recorder).engine()
         self._params = SamplingParams(temperature=0, max_tokens=max_tokens)
-        self.prompts = encode_prompts(self._engine, prompts)
+        self.prompts = encode_prompts(self._engine, prompts, raw=raw)
 
     def write(self, store: SampleStore, seconds: float, report: Callable[[float, int], None]) -> None:
         """Add replies until the store's time reaches `seconds` or the prompts run out.

@@ -27,14 +27,18 @@ Report = Callable[[float, str], None]
 
 
 class Run:
-    def __init__(self, config: EngineConfig, prompts: Sequence[Prompt], out: Path, recipe: Recipe) -> None:
+    def __init__(
+        self, config: EngineConfig, prompts: Sequence[Prompt], out: Path, recipe: Recipe, *, raw: bool = False
+    ) -> None:
         """Loads the target and checks every prompt, but writes nothing."""
-        self._folder = RunFolder(out, os.fspath(config.model), prompts)
+        self._folder = RunFolder(out, os.fspath(config.model), prompts, raw=raw)
         self._recipe = recipe
         self._loaded = load(config)
         mixed = list(prompts)
         random.Random(0).shuffle(mixed)
-        self._writer = ReplyWriter(self._loaded, taps_for(self._loaded.target.spec), mixed, recipe.max_reply_tokens)
+        self._writer = ReplyWriter(
+            self._loaded, taps_for(self._loaded.target.spec), mixed, recipe.max_reply_tokens, raw=raw
+        )
 
     def disk_note(self) -> str:
         spec = self._loaded.target.spec
@@ -54,7 +58,7 @@ class Run:
             self._writer.write(store, recipe.reply_share * seconds, lambda t, n: report(t, f"Writing replies: {n}"))
             samples, held_out = examples.split(store.samples)
             if not samples:
-                raise TrainingError("the target wrote no reply to learn from; raise --minutes, or give other prompts")
+                raise TrainingError("the target wrote no reply to learn from; raise --minutes")
 
             token_ids = examples.commonest_tokens(samples, target.spec.vocab_size, recipe.max_draft_vocab_size)
             config = drafter_config(target.spec, recipe, self._mask_token(), len(token_ids))
@@ -84,5 +88,5 @@ class Run:
     def _mask_token(self) -> int:
         """A special token that neither ends a reply nor shows in the chat template."""
         tokenizer, vocab_size = self._loaded.tokenizer, self._loaded.target.spec.vocab_size
-        unused = set(tokenizer.special_tokens) - tokenizer.end_tokens - set(self._writer.prompts[0])
+        unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens - set(self._writer.prompts[0])
         return max((token for token in unused if token < vocab_size), default=vocab_size - 1)

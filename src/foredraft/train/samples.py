@@ -47,11 +47,11 @@ class SampleStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._num_shards = 0
+        self._next_number = 0
         self.samples: list[Sample] = []
         self.seconds = 0.0  # that generating them took
-        while self._next_path.exists():
-            self._open_next()
+        for path in sorted(folder.glob("replies-*.safetensors")):
+            self._open(path)
 
     def add(self, samples: Sequence[Sample], seconds: float) -> None:
         tensors = {
@@ -59,19 +59,16 @@ class SampleStore:
             "states": torch.cat([sample.states for sample in samples]),
         }
         index = [(sample.prompt_index, sample.num_prompt_tokens, len(sample.tokens)) for sample in samples]
-        with replacing(self._next_path) as temporary:
+        path = self._folder / f"replies-{self._next_number:05}.safetensors"
+        with replacing(path) as temporary:
             save_file(tensors, temporary, {"samples": json.dumps(index), "seconds": str(seconds)})
-        self._open_next()
+        self._open(path)
 
-    @property
-    def _next_path(self) -> Path:
-        return self._folder / f"replies-{self._num_shards:05}.safetensors"
-
-    def _open_next(self) -> None:
-        tensors, metadata = read_run_file(self._next_path)
+    def _open(self, path: Path) -> None:
+        tensors, metadata = read_run_file(path)
         tokens, states = tensors["tokens"], tensors["states"]
         for prompt_index, num_prompt_tokens, length in json.loads(metadata["samples"]):
             self.samples.append(Sample(prompt_index, num_prompt_tokens, tokens[:length], states[: length - 1]))
             tokens, states = tokens[length:], states[length - 1 :]
         self.seconds += float(metadata["seconds"])
-        self._num_shards += 1
+        self._next_number = max(self._next_number, int(path.stem.removeprefix("replies-")) + 1)

@@ -34,6 +34,7 @@ class DraftVocabulary:
         ops = target.ops
         self._embedding = ops.linear([weights.read(_EMBEDDING)], dtype) if _EMBEDDING in weights else target.embedding
         mask_file = checkpoint.find(_MASK_FILE)
+        checkpoint.warn_if_unreachable(_MASK_FILE)
         self._mask = _read_mask(mask_file, spec) if mask_file else self._embedding.rows([spec.mask_token])
         self.target_ids = _target_ids(checkpoint.name, spec, weights, target.spec.vocab_size)
         if _HEAD in weights:
