@@ -31,8 +31,8 @@ $(BIN)/pip:
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-# dflash is the tests' reference drafter. Its own pins would replace ours, and its model needs none of them.
+# dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
 .venv/tools.stamp: constraints.txt | $(BIN)/pip
-	$(INSTALL) pytest hypothesis ruff mypy types-psutil import-linter
-	$(INSTALL) --no-deps dflash
+	$(INSTALL) pytest hypothesis ruff mypy types-psutil import-linter scipy pydantic loguru
+	$(INSTALL) --no-deps dflash speculators
 	touch $@

@@ -1,7 +1,12 @@
+import io
+import sys
+from typing import NamedTuple
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import tiny
+from foredraft.cli import run
+from tests.support import families, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -17,3 +22,30 @@ def tiny_llama(tmp_path_factory):
 def tiny_drafter(tmp_path_factory):
     """The folder of a random DFlash drafter that fits `tiny_llama`."""
     return tiny.save_drafter(tmp_path_factory.mktemp("drafter"), tiny.drafter())
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    """A `--drafter` value for `tiny_llama`, by method."""
+    return families.save_family(tmp_path_factory.mktemp("family"))
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def foredraft(capsys, monkeypatch):
+    def call(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), encoding="utf-8"))
+        capsys.readouterr()
+        return Outcome(run([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def pair(tiny_llama, tiny_drafter):
+    return ["--model", tiny_llama, "--drafter", tiny_drafter]

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 PAGE_SIZE = 32
 """Cache slots per page."""
 
@@ -29,6 +32,7 @@ class Draft:
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
+    probabilities: Sequence[NDArray[np.float32]] | None = None  # what each was drawn from; None for certain guesses
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Draft":

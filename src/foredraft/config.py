@@ -57,8 +57,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         _check_name("model", self.model)
-        check_choice("draft_rope", self.draft_rope, ["auto", "split-half"], ["interleaved"])
-        check_choice("verify", self.verify, ["coupled"], ["rejection"])
+        check_choice("draft_rope", self.draft_rope, ["auto", "split-half", "interleaved"])
+        check_choice("verify", self.verify, ["coupled", "rejection"])
         check_choice("weights", self.weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
         check_choice("draft_weights", self.draft_weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
         check_choice("backend", self.backend, ["auto", "cpu", "torch"], ["cuda"])
@@ -84,16 +84,11 @@ class EngineConfig:
             raise not_supported_yet("merging several drafters (a repeated --drafter)", "name one")
         return self.drafter[0] if self.drafter else "none"
 
-    @property
-    def drafting_options(self) -> list[str]:
-        """The flags given that mean nothing without a drafter."""
-        return [flag(name) for name in ("draft_tokens", "draft_rope", "draft_weights") if getattr(self, name) != "auto"]
-
     def _check_drafting(self) -> None:
         name = self.drafter_name
         _check_name("drafter", name)
-        if name in ("ngram", "mtp"):
-            raise not_supported_yet(f"--drafter {name}", "use auto, none, bundled, or a DFlash hub id or folder")
+        if name == "mtp":
+            raise not_supported_yet("--drafter mtp", "use auto, none, bundled, ngram, or a hub id or folder")
         if self.draft_tokens != "auto":
             check_count("draft_tokens", self.draft_tokens)
 

@@ -20,6 +20,10 @@ class DrafterMismatchError(CheckpointError):
     """A drafter was made for a target of another shape."""
 
 
+class TensorError(CheckpointError):
+    """A checkpoint's tensors are not the ones that its config calls for."""
+
+
 class PromptError(ForedraftError):
     """A prompt, or a file of prompts, cannot be used."""
 

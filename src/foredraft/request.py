@@ -1,10 +1,11 @@
 """What a user asks for, what comes back, and a request's state in between."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foredraft.config import check_count, not_supported_yet
+from foredraft.config import check_count, flag
 from foredraft.errors import OptionError, PromptError
 
 DEFAULT_MAX_TOKENS = 512
@@ -29,8 +30,16 @@ class SamplingParams:
 
     Attributes:
         max_tokens: The most tokens to generate. `None` goes on until the context is full.
-        temperature: Only 0, greedy decoding, is supported so far.
-        top_p, top_k, seed: Belong to sampling; any value but the default is refused so far.
+        min_tokens: The fewest; until then end tokens are masked and stop strings do not count.
+        temperature: Divides the logits. 0 is greedy decoding.
+        top_k: Keep this many tokens. 0 or -1 keeps all.
+        top_p: Of those, keep the fewest whose probabilities sum to this.
+        min_p: Of those, keep the ones at least this likely beside the best.
+        seed: Makes sampling repeatable. Without one, each request gets a fresh seed.
+        presence_penalty: Taken from the logit of each token that the reply has.
+        frequency_penalty: The same, once for every time that it has it.
+        repetition_penalty: Divides positive logits, and multiplies negative ones, of tokens in the prompt or reply.
+        logit_bias: Added to logits, by token id.
         stop: A string, or several, that ends the reply and is left out of its text.
         stop_token_ids: Tokens that end the reply, besides the model's own end tokens.
         ignore_eos: Go on past the model's own end tokens.
@@ -41,7 +50,13 @@ class SamplingParams:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -50,8 +65,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
-        if not isinstance(self.temperature, int | float) or not self.temperature >= 0:
-            raise OptionError(f"temperature (--temperature) must be a number of at least 0, not {self.temperature!r}")
+        self._check_numbers()
         if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
             raise OptionError(f"stop (--stop) must be one or more strings, none of them empty, not {self.stop!r}")
         if not isinstance(self.stop_token_ids, Sequence) or any(type(id) is not int for id in self.stop_token_ids):
@@ -64,16 +78,35 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
+    def _check_numbers(self) -> None:
+        most_tokens = self.max_tokens or math.inf
+        checks: list[tuple[str, bool, Callable[[float], bool], str]] = [
+            ("temperature", False, lambda value: value >= 0, "a number of at least 0"),
+            ("top_p", False, lambda value: 0 < value <= 1, "a number above 0 and at most 1"),
+            ("min_p", False, lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+            ("presence_penalty", False, lambda value: abs(value) <= 2, "a number from -2 to 2"),
+            ("frequency_penalty", False, lambda value: abs(value) <= 2, "a number from -2 to 2"),
+            ("repetition_penalty", False, lambda value: value > 0, "a number above 0"),
+            ("top_k", True, lambda value: value >= -1, "a whole number of at least 1, or 0 for all"),
+            ("min_tokens", True, lambda value: 0 <= value <= most_tokens, "a whole number from 0 to max_tokens"),
+        ]
+        if self.seed is not None:
+            checks.append(("seed", True, lambda value: -(2**63) <= value < 2**64, "a whole number of 64 bits"))
+        for option, whole, allowed, wanted in checks:
+            value = getattr(self, option)
+            if not (_is_number(value, whole=whole) and allowed(value)):
+                raise OptionError(f"{option} ({flag(option)}) must be {wanted}, not {value!r}")
+        if not isinstance(self.logit_bias, Mapping | None) or not all(
+            _is_number(token, whole=True) and _is_number(bias) and abs(bias) <= 100
+            for token, bias in (self.logit_bias or {}).items()
+        ):
+            raise OptionError("logit_bias (--logit-bias) must map token ids to numbers from -100 to 100")
 
-def require_greedy(params: SamplingParams) -> None:
-    if params.temperature != 0:
-        raise not_supported_yet(f"temperature {params.temperature:g} (--temperature)", "set temperature=0")
-    if params.top_p != 1:
-        raise not_supported_yet("top_p (--top-p)", "leave it out")
-    if params.top_k != 0:
-        raise not_supported_yet("top_k (--top-k)", "leave it out")
-    if params.seed is not None:
-        raise not_supported_yet("seed (--seed)", "leave it out: greedy decoding repeats without one")
+
+def _is_number(value: object, *, whole: bool = False) -> bool:
+    if isinstance(value, float):
+        return not whole and math.isfinite(value)
+    return isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**64
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from foredraft import LLM
+from foredraft import LLM, SamplingParams
 from foredraft.cli.terminal import visible
 from tests.support import tiny
 from tests.support.engines import REAL_CONFIGS, greedy
@@ -70,16 +70,9 @@ def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_lla
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("generate hi --temperature 0.7", "--temperature"),
-        ("generate hi --top-p 0.9", "--top-p"),
-        ("generate hi --top-k 5", "--top-k"),
-        ("generate hi --seed 1", "--seed"),
         ("generate hi --image a.png", "--image"),
-        ("generate hi --drafter ngram", "--drafter ngram"),
         ("generate hi --drafter mtp", "--drafter mtp"),
         ("generate hi --drafter a --drafter b", "repeated --drafter"),
-        ("generate hi --draft-rope interleaved", "--draft-rope interleaved"),
-        ("generate hi --verify rejection", "--verify rejection"),
         ("generate hi --weights int8", "--weights int8"),
         ("generate hi --draft-weights int4", "--draft-weights int4"),
         ("chat --backend cuda", "--backend cuda"),
@@ -90,7 +83,6 @@ def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_lla
         ("train --init x", "--init"),
         ("train --format speculators", "--format speculators"),
         ("serve some/model --port 1", "foredraft serve"),
-        ("doctor --json", "foredraft doctor"),
     ],
 )
 def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
@@ -109,6 +101,8 @@ def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
         (["generate", "a", "--max-tokens", "many"], "--max-tokens"),
         (["generate", "a", "--draft-tokens", "0"], "--draft-tokens"),
         (["generate", "a", "--max-num-batched-tokens", "1"], "--max-num-batched-tokens"),
+        (["generate", "a", "--logit-bias", "5"], "--logit-bias"),
+        (["doctor", "--verify", "rejection"], "--verify"),
         (["generate", "a", "--threads", "0"], "--threads"),
         (["generate", "a", "--nonsense"], "--nonsense"),
         (["generate", "a", "--max-model-len", "257"], "more than the 256 tokens"),
@@ -177,3 +171,21 @@ def test_bytes_that_are_not_text_and_a_full_disk(tiny_llama):
         process = subprocess.run(command, input=b"caf\xe9\nhi\n", stdout=full, stderr=subprocess.PIPE)
     first, second = process.stderr.decode().splitlines()
     assert (process.returncode, "not valid Unicode" in first, "No space left" in second) == (2, True, True)
+
+
+def test_sampling_flags_reach_the_sampler(foredraft, pair, llm):
+    options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "seed": 3, "max_tokens": 40}
+    options |= {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2, "min_tokens": 20}
+    flags = [part for name, value in options.items() for part in ("--" + name.replace("_", "-"), value)]
+    outcome = foredraft("generate", "Hi", *pair, *flags, "--logit-bias", f"{tiny.END}=30", "--json")
+    expected = llm.chat([user("Hi")], SamplingParams(**options, logit_bias={tiny.END: 30}))
+    assert json.loads(outcome.out)["token_ids"] == expected.token_ids
+    assert len(expected.token_ids) == 21
+    assert "RoPE layout is split-half" in outcome.err
+
+
+@pytest.mark.parametrize(("verify", "equal"), [("coupled", True), ("rejection", None)])
+def test_bench_compares_sampled_tokens_where_they_are_promised(foredraft, pair, tmp_path, verify, equal):
+    (tmp_path / "p").write_text("one\ntwo\n")
+    options = ["--prompts", tmp_path / "p", "--temperature", 1, "--max-tokens", 20, "--verify", verify, "--json"]
+    assert json.loads(foredraft("bench", *pair, *options).out)["results"][0]["tokens_equal"] is equal

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from foredraft.batch import Draft
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
 from tests.support import tiny
-from tests.support.engines import complete, drain, engine_with, greedy
+from tests.support.engines import complete, engine_with, greedy
+from tests.support.proposals import ragged_run
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 SCALED = {"input_embedding_scale": 3.0, "output_multiplier": 2.0, "final_logit_softcapping": 4.0}
@@ -18,49 +19,11 @@ VARIANTS = {
     "causal, with biases": {"is_causal": True, "attention_bias": True},
     "a sliding layer": SLIDING,
     "a sliding layer that is not causal": SLIDING | {"is_causal": False},
+    "every layer sliding": SLIDING | {"layer_types": ["sliding_attention"] * 2},
     "scales and a cap": {"dflash_config": SCALED},
     "the last layer tapped": {"dflash_config": {"target_layer_ids": [3]}},
     "default taps": {"num_hidden_layers": 1, "dflash_config": {"target_layer_ids": None}},
 }
-
-
-class Spy:
-    """Records a real drafter's logits, but drafts the truth up to a varying point, so accepted counts differ."""
-
-    def __init__(self, drafter, truths):
-        self.drafter, self.truths, self.records, self.batch_sizes = drafter, truths, [], set()
-
-    def __getattr__(self, name):
-        return getattr(self.drafter, name)
-
-    def propose(self, queries, cache):
-        logits = self.drafter.logits(queries, cache).split([query.max_tokens for query in queries])
-        self.batch_sizes.add(len(queries))
-        drafts = []
-        for query, rows, own in zip(queries, logits, self.drafter.propose(queries, cache), strict=True):
-            self.records.append((list(query.tokens), rows, list(own.tokens)))
-            truth = self.truths[query.request_id][len(query.tokens) :][: query.max_tokens]
-            num_right = len(self.records) * 5 % (query.max_tokens + 1)
-            drafts.append(Draft.chain(truth[:num_right] + [tiny.other_than(token) for token in truth[num_right:]]))
-        return drafts
-
-
-def ragged_run(target_folder, drafter_folder, draft_tokens, **options):
-    """Requests join late, leave early, cross page edges and draft while others are still in prefill."""
-    loaded = load(EngineConfig(model=target_folder, drafter=drafter_folder, draft_tokens=draft_tokens, **options))
-    prompts = [tiny.random_tokens(length, seed=length) for length in (1, 29, 60, 95, 31)]
-    params = [greedy(count, ignore_eos=True) for count in (45, 12, 40, 25, 30)]
-    plain = engine_with(loaded)
-    truths = [
-        prompt + complete(plain, [prompt], each)[0].token_ids for prompt, each in zip(prompts, params, strict=True)
-    ]
-    spy = Spy(loaded.drafter, truths)
-    engine = engine_with(loaded, spy, draft_tokens, max_num_seqs=3, max_num_batched_tokens=3 * draft_tokens + 9)
-    replies = list(map(engine.submit, prompts, params))
-    drain(engine)
-    assert [reply.request.tokens for reply in replies] == truths
-    assert max(spy.batch_sizes) > 1
-    return spy.records
 
 
 @torch.no_grad()
@@ -109,16 +72,37 @@ def test_a_reduced_vocabulary_is_mapped_to_the_targets_ids(tiny_llama, tmp_path,
         torch.save({"embedding": mask[0]}, tmp_path / "mask_embedding.pt")
     for tokens, logits, proposal in ragged_run(tiny_llama, tiny.save_drafter(tmp_path, drafter, **tensors), 4):
         expected = reference_hidden(target, drafter, tokens, len(logits) + 1, embedding, mask)[1:] @ head.T
-        torch.testing.assert_close(logits, expected, rtol=0, atol=5e-4)
-        assert proposal == ids[logits.argmax(-1)].tolist()
+        torch.testing.assert_close(logits[:, ids], expected, rtol=0, atol=5e-4)
+        assert proposal == ids[expected.argmax(-1)].tolist()
 
 
-class Logging(Spy):
-    def propose(self, queries, cache):
-        drafts = self.drafter.propose(queries, cache)
-        self.records += [
-            (tuple(query.tokens), tuple(draft.tokens)) for query, draft in zip(queries, drafts, strict=True)
-        ]
+@pytest.mark.parametrize("codebook_suffix", ["", ".weight"])
+@pytest.mark.parametrize("variant", ["published layout", "a sliding layer", "scales and a cap"])
+@torch.no_grad()
+def test_dflash2_matches_the_reference(tiny_llama, tmp_path, variant, codebook_suffix):
+    target, drafter = tiny.target(), tiny.dflash2(**VARIANTS[variant])
+    drafter.config.save_pretrained(tmp_path)
+    tensors = {
+        name.replace("codebook.weight", "codebook" + codebook_suffix): t for name, t in drafter.state_dict().items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    for tokens, scores, proposal in ragged_run(tiny_llama, tmp_path, 6):
+        hidden, anchor = reference_hidden(target, drafter, tokens, len(scores) + 1)[None, 1:], torch.tensor(tokens[-1:])
+        assert proposal == drafter.propose(hidden, anchor, target.lm_head, 0.0)[0][0].tolist()
+        _, candidates, draft_probs = drafter.propose(hidden[:, :1], anchor, target.lm_head, 1.0)
+        torch.testing.assert_close(scores[0].softmax(0)[candidates[0, 0]], draft_probs[0, 0], rtol=0, atol=5e-4)
+
+
+class Logging:
+    def __init__(self, drafter):
+        self.drafter, self.records, self.batch_sizes = drafter, [], set()
+
+    def __getattr__(self, name):
+        return getattr(self.drafter, name)
+
+    def propose(self, queries, cache, sampler):
+        drafts = self.drafter.propose(queries, cache, sampler)
+        self.records += [(tuple(q.tokens), tuple(draft.tokens)) for q, draft in zip(queries, drafts, strict=True)]
         self.batch_sizes.add(len(queries))
         return drafts
 
@@ -135,7 +119,7 @@ def test_blocks_of_16_get_the_same_proposals_and_accept_length_at_any_batch_size
     plain = [completion.token_ids for completion in complete(engine_with(loaded), prompts, params)]
     runs = []
     for batch_size in (1, 4, 8, 16, 32):
-        spy = Logging(loaded.drafter, None)
+        spy = Logging(loaded.drafter)
         config = replace(loaded.config, max_num_seqs=batch_size)
         completions = complete(replace(loaded, config=config, drafter=spy).engine(), prompts, params)
         assert max(spy.batch_sizes) == batch_size

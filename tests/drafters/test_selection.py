@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -19,22 +21,94 @@ def nested(**keys):
     return {"dflash_config": {"mask_token_id": tiny.MASK, "target_layer_ids": [2, 0]} | keys}
 
 
-def test_the_published_qwen3_drafter_is_read():
-    spec = select(REAL_CONFIGS / "Qwen3-8B", REAL_CONFIGS / "specforge-qwen3-8b-dflash").spec
-    assert (spec.taps, spec.trained_tokens, spec.mask_token) == ((2, 10, 18, 26, 34), 15, 151669)
-    assert spec.stack.masks == (Mask(causal=False),) * 5
-    assert spec.tensor_shapes()["fc.weight"] == (4096, 5 * 4096)
+def spec_of(target, drafter):
+    return select(target, drafter).features.spec
+
+
+def real_spec(name, hidden_size=4096, num_layers=36, vocab_size=151936):
+    """Read against a target of the sizes that it was made for."""
+    target = TargetSpec.read(Checkpoint(REAL_CONFIGS / "Qwen3-8B"))
+    stack = replace(target.stack, hidden_size=hidden_size, masks=(Mask(),) * num_layers)
+    selected = select_drafter(
+        EngineConfig(drafter=REAL_CONFIGS / name), replace(target, stack=stack, vocab_size=vocab_size)
+    )
+    return selected.method, selected.features.spec
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "method", "taps", "trained_tokens", "shapes"),
+    [
+        ("specforge-qwen3-8b-dflash", (), "dflash", (2, 10, 18, 26, 34), 15, {"fc.weight": (4096, 20480)}),
+        (
+            "specforge-qwen3-4b-dflash",
+            (2560,),
+            "dflash",
+            (2, 10, 18, 26, 34),
+            15,
+            {"layers.4.self_attn.o_proj.weight": (2560, 4096)},
+        ),
+        (
+            "specforge-qwen3.5-4b-dflash",
+            (2560, 32, 248320),
+            "dflash",
+            (2, 9, 16, 23, 30),
+            15,
+            {"layers.0.mlp.up_proj.weight": (9728, 2560)},
+        ),
+        (
+            "specforge-qwen3-8b-dspark",
+            (),
+            "dspark",
+            (2, 10, 18, 26, 34),
+            7,
+            {"markov_head.markov_w2.weight": (151936, 256)},
+        ),
+        (
+            "specforge-qwen3-8b-eagle3",
+            (),
+            "eagle3",
+            (2, 18, 33),
+            None,
+            {"layers.0.self_attn.k_proj.weight": (1024, 8192)},
+        ),
+        (
+            "Qwen3.8-27B-DFlash2",
+            (5120, 64, 248320),
+            "dflash2",
+            (6, 20, 34, 48, 62),
+            7,
+            {"layers.4.mlp_conv.kernel_projection.weight": (1280, 5120)},
+        ),
+        (
+            "Muse-Glimmer-30B-DFlash2",
+            (6656, 52, 202048),
+            "dflash2",
+            (2, 14, 26, 38, 50),
+            15,
+            {"candidate_selector.successor_codebook": (202048, 256)},
+        ),
+    ],
+)
+def test_real_configs_are_recognised(name, sizes, method, taps, trained_tokens, shapes, caplog):
+    found, spec = real_spec(name, *sizes)
+    assert (found, spec.taps, spec.trained_tokens) == (method, taps, trained_tokens)
+    assert shapes.items() <= spec.tensor_shapes().items()
+    assert not caplog.records
+
+
+def test_details_of_real_configs():
+    _, muse = real_spec("Muse-Glimmer-30B-DFlash2", 6656, 52, 202048)
+    assert (muse.stack.masks, muse.logit_cap, muse.rotary.base) == ((Mask(causal=False, window=2048),) * 5, 20, 5e5)
+    _, eagle = real_spec("specforge-qwen3-8b-eagle3")
+    assert (eagle.draft_vocab_size, eagle.stack.head_norms, eagle.norm_before_residual) == (32000, False, False)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("specforge-qwen3-4b-dflash", "does not fit .* hidden_size is 2560, and the target's is 4096"),
-        ("specforge-qwen3-8b-dspark", "DSpark drafters are not supported yet"),
-        ("specforge-qwen3-8b-eagle3", "EAGLE-3 drafters are not supported yet"),
-        ("Qwen3.8-27B-DFlash2", "DFlash2 drafters are not supported yet"),
         ("MiMo-V2.5-Pro-FP4-DFlash", "attention_sink_bias and attention_value_scale"),
-        ("Qwen3-0.6B", "is not a drafter"),
+        ("Qwen3-30B-A3B", "Qwen3MoeForCausalLM is neither"),
     ],
 )
 def test_other_real_checkpoints_are_refused(name, message):
@@ -54,7 +128,8 @@ def test_other_real_checkpoints_are_refused(name, message):
         (nested(target_layer_ids=[0]), {}, "fc.weight of shape"),
         (nested(mask_token_id=None), {}, "mask_token_id"),
         (nested(projector_type="domino"), {}, "projector_type"),
-        ({"is_neox_style": False}, {}, "interleaved RoPE"),
+        ({"speculators_model_type": "peagle"}, {}, "method 'peagle'"),
+        ({"markov_rank": 4}, {}, "lacks the tensor markov_head.markov_w1"),
         ({"foredraft": {"format_version": 2}}, {}, "format version 2"),
         ({"draft_vocab_size": 9}, {}, "lacks the tensor d2t"),
         ({"draft_vocab_size": 9}, {"d2t": torch.arange(250, 259)}, "offsets, not ids"),
@@ -67,7 +142,7 @@ def test_a_faulty_drafter_is_refused(tiny_llama, tiny_drafter, tmp_path, config,
 
 def test_use_swa_windows_every_layer(tiny_llama, tiny_drafter, tmp_path):
     drafter = tiny.edited_copy(tiny_drafter, tmp_path, nested(use_swa=True, swa_window_size=7))
-    assert select(tiny_llama, drafter).spec.stack.masks == (Mask(causal=False, window=7),) * 2
+    assert spec_of(tiny_llama, drafter).stack.masks == (Mask(causal=False, window=7),) * 2
 
 
 def test_auto_decodes_plainly_where_the_bundled_drafter_does_not_fit(tiny_llama, caplog):

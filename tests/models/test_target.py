@@ -24,6 +24,8 @@ ARCHITECTURES = {
     "linear scaling": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
     "qwen2": ("qwen2", {}),
     "qwen2, yarn and windows": ("qwen2", {"rope_parameters": YARN | SHORT} | SLIDING),
+    "ernie 4.5": ("ernie4_5", {"head_dim": 16}),
+    "ernie 4.5, biased": ("ernie4_5", {"head_dim": 12, "use_bias": True}),
     "qwen3": ("qwen3", {"head_dim": 20}),
     "qwen3, yarn, windows and biases": ("qwen3", {"rope_parameters": YARN | SHORT, "attention_bias": True} | SLIDING),
 }

@@ -63,7 +63,7 @@ class OracleDrafter:
             seen += span.tokens
             self.features.setdefault(span.request_id, []).append(features[start : start + len(span.tokens)].clone())
 
-    def propose(self, queries, cache):
+    def propose(self, queries, cache, sampler):
         drafts = []
         for query in queries:
             known = list(query.tokens)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import torch
-from dflash.model import DFlashDraftModel
+from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
@@ -63,9 +63,9 @@ def save_target(folder, model, **options):
     return folder
 
 
-def drafter(dflash_config=None, **overrides):
+def drafter(dflash_config=None, kind=DFlashDraftModel, **overrides):
     fields = {
-        "architectures": ["DFlashDraftModel"],
+        "architectures": [kind.__name__],
         "vocab_size": VOCAB_SIZE,
         "hidden_size": HIDDEN_SIZE,
         "intermediate_size": 56,
@@ -79,7 +79,22 @@ def drafter(dflash_config=None, **overrides):
         "dflash_config": {"mask_token_id": MASK, "target_layer_ids": [2, 0]} | (dflash_config or {}),
     }
     fields["dflash_config"] = {key: value for key, value in fields["dflash_config"].items() if value is not None}
-    return randomised(DFlashDraftModel(Qwen3Config(**fields | overrides)), seed=2)
+    return randomised(kind(Qwen3Config(**fields | overrides)), seed=2)
+
+
+def dflash2(dflash_config=None, **overrides):
+    keys = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 10, "selector_top_k": 5}
+    return drafter(keys | (dflash_config or {}), DFlash2DraftModel, **overrides)
+
+
+def interleaved(tensors, head_size):
+    """The tensors of the same function under interleaved RoPE."""
+    order = torch.arange(head_size).view(2, -1).T.flatten()
+    return {
+        name: tensor.unflatten(0, (-1, head_size))[:, order].flatten(0, 1)
+        for name, tensor in tensors.items()
+        if "self_attn.q_" in name or "self_attn.k_" in name
+    }
 
 
 def save_drafter(folder, model, **extra_tensors):

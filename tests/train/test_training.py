@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from foredraft import LLM, ForedraftError
 from foredraft.config import EngineConfig
 from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.formats import DrafterConfig
 from foredraft.prompt_files import Prompt
 from foredraft.train import examples, learning, objective
 from foredraft.train.examples import Example
@@ -57,7 +58,9 @@ def trained(tiny_llama, tmp_path_factory):
 
 def student_from(folder, model):
     target, tensors = loaded_target(model).target, load_file(folder / "model.safetensors")
-    spec = DFlashSpec.read("test", json.loads((folder / "config.json").read_text()), target.spec)
+    spec = DFlashSpec.read(
+        DrafterConfig.recognise("test", json.loads((folder / "config.json").read_text())), target.spec
+    )
     token_ids = tensors.pop("d2t") + torch.arange(spec.draft_vocab_size)
     return Student(target, spec, token_ids, {name: tensor.float() for name, tensor in tensors.items()}, {})
 

@@ -22,12 +22,19 @@ _TURN_SECONDS = 0.5
 _WARM_UP_TOKENS = 8
 
 
+def _seeded(params: SamplingParams, index: int) -> SamplingParams:
+    """Both sides, at every concurrency, must draw the same numbers."""
+    return params if params.seed is not None else replace(params, seed=index)
+
+
 class _Runner:
-    def __init__(self, engine: Engine, prompts: Sequence[list[int]], params: SamplingParams, concurrency: int) -> None:
+    def __init__(
+        self, engine: Engine, prompts: Sequence[tuple[int, list[int]]], params: SamplingParams, concurrency: int
+    ) -> None:
         self._engine = engine
         self._seconds = 0.0
         engine.scheduler.max_num_seqs = concurrency
-        self._replies = [engine.submit(prompt, params) for prompt in prompts]
+        self._replies = [engine.submit(prompt, _seeded(params, index)) for index, prompt in prompts]
 
     @property
     def finished(self) -> bool:
@@ -73,7 +80,7 @@ class Race:
 
     def warm_up(self, prompt: list[int]) -> None:
         for engine in self._engines:
-            engine.submit(prompt, replace(self._params, max_tokens=_WARM_UP_TOKENS))
+            engine.submit(prompt, replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0))
             while not engine.scheduler.idle:
                 engine.step()
 
@@ -82,10 +89,12 @@ class Race:
     ) -> Result:
         """The side that is behind always goes next. After each turn, `advance` gets the share of work it finished."""
         # Too few prompts to fill the batch are repeated whole, which leaves the accept length as it is.
-        repeated = list(prompts) * -(-concurrency // len(prompts))
+        repeated = list(enumerate(prompts)) * -(-concurrency // len(prompts))
         runners = [_Runner(engine, repeated, self._params, concurrency) for engine in self._engines]
         while unfinished := [runner for runner in runners if not runner.finished]:
             num_finished = min(unfinished, key=lambda runner: runner.progress).take_turn()
             advance(num_finished / (len(runners) * len(repeated)))
         plain, *drafted = (runner.side() for runner in runners)
-        return Result.of(name, len(prompts), concurrency, plain, drafted[0] if drafted else None)
+        result = Result.of(name, len(prompts), concurrency, plain, drafted[0] if drafted else None)
+        same_tokens_promised = self._engines[-1].sampler.coupled or self._params.temperature == 0
+        return result if same_tokens_promised else replace(result, tokens_equal=None)

@@ -17,11 +17,16 @@ class CacheShape:
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    window: int | None = None  # how far back any layer looks, if all are limited
 
     @property
     def value_size(self) -> int:
         """Values are padded to whole panels of the widest instruction set."""
         return pages_for(self.head_size) * PAGE_SIZE
+
+    def num_stale_pages(self, num_cached: int) -> int:
+        """How many of a request's first pages no later row will read. A drafter may run one entry behind."""
+        return max(0, num_cached - self.window - 1) // PAGE_SIZE if self.window else 0
 
     @property
     def page_bytes(self) -> int:
@@ -33,6 +38,7 @@ NO_CACHE = CacheShape(num_layers=0, kv_heads=0, head_size=0, dtype=torch.float32
 
 class KVCache:
     def __init__(self, ops: Ops, shape: CacheShape, num_pages: int) -> None:
+        self.shape = shape
         self._region = Region(max(shape.page_bytes * num_pages, shape.dtype.itemsize))
         numbers = self._region.bytes[: shape.page_bytes * num_pages].view(shape.dtype)
         blocks = (shape.num_layers, num_pages, shape.kv_heads)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli import bench, chat, generate, train
+from foredraft.cli import bench, chat, doctor, generate, train
 from foredraft.cli.options import with_option_groups
-from foredraft.cli.terminal import report_error
+from foredraft.cli.terminal import report_error, showing_log
 from foredraft.config import not_supported_yet
 from foredraft.errors import ForedraftError
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, bench.bench, train.train):
+for command in (generate.generate, chat.chat, bench.bench, train.train, doctor.doctor):
     app.command()(with_option_groups(command))
 
 
@@ -40,16 +40,16 @@ def foredraft(
 
 
 @app.command("serve", hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-@app.command("doctor", hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def planned(context: typer.Context) -> None:
+def serve() -> None:
     """Not supported yet."""
-    raise not_supported_yet(f"`foredraft {context.info_name}`", "the commands are generate, chat, bench and train")
+    raise not_supported_yet("`foredraft serve`", "the commands are generate, chat, bench, train and doctor")
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run the command and return its exit status."""
     try:
-        return app(list(arguments), prog_name="foredraft", standalone_mode=False) or 0
+        with showing_log():
+            return app(list(arguments), prog_name="foredraft", standalone_mode=False) or 0
     except ForedraftError as error:
         report_error(str(error))
         return _USER_ERROR

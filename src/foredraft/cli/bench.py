@@ -62,6 +62,8 @@ def bench(
         "drafter": loaded.drafter_name,
         "draft_tokens": race.draft_tokens,
         "max_tokens": params.max_tokens,
+        "temperature": params.temperature,
+        "verify": config.verify,
         "processor": processor_name(),
         "backend": loaded.target.ops.description,
         "threads": loaded.threads,
@@ -108,5 +110,5 @@ def _table(results: Sequence[Result]) -> Table:
     for index in range(max(len(result.acceptance_by_position) for result in results)):
         shares = [result.acceptance_by_position[index : index + 1] for result in results]
         table.add_row(f"Accepted at position {index + 1}", *(f"{share[0]:.1%}" if share else "-" for share in shares))
-    row("Tokens equal", "{}", lambda r: r.drafted and ("yes" if r.tokens_equal else "NO"))
+    row("Tokens equal", "{}", lambda r: {True: "yes", False: "NO", None: None}[r.tokens_equal])
     return table

@@ -10,7 +10,7 @@ from typer import Option
 
 from foredraft.config import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS, DEFAULT_MODEL, EngineConfig
 from foredraft.errors import OptionError
-from foredraft.request import DEFAULT_MAX_TOKENS, SamplingParams, require_greedy
+from foredraft.request import DEFAULT_MAX_TOKENS, SamplingParams
 
 
 @dataclass
@@ -34,13 +34,15 @@ class TargetOptions:
 
 @dataclass
 class EngineOptions(TargetOptions):
-    drafter: Annotated[list[str] | None, Option(help="auto, none, bundled, a hub id or a folder. [default: auto]")] = (
-        None
-    )
+    drafter: Annotated[
+        list[str] | None, Option(help="auto, none, bundled, ngram, a hub id or a folder. [default: auto]")
+    ] = None
     draft_tokens: Annotated[str, Option(help="auto, or the length of a fixed chain.")] = "auto"
     draft_weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32 or bf16.")] = "auto"
-    draft_rope: Annotated[str, Option(hidden=True)] = "auto"
-    verify: Annotated[str, Option(hidden=True)] = "coupled"
+    draft_rope: Annotated[str, Option(help="The drafter's rotary layout: auto, split-half or interleaved.")] = "auto"
+    verify: Annotated[str, Option(help="coupled (plain decoding's very tokens) or rejection (the ratio rule).")] = (
+        "coupled"
+    )
 
     def _values(self) -> dict[str, Any]:
         try:
@@ -53,15 +55,24 @@ class EngineOptions(TargetOptions):
 class SamplingOptions:
     max_tokens: Annotated[int, Option(help="The most tokens in a reply.")] = DEFAULT_MAX_TOKENS
     stop: Annotated[list[str] | None, Option(help="End a reply at this string. Repeatable.")] = None
-    temperature: Annotated[float, Option(help="Only 0, greedy decoding, so far.")] = 0
-    top_p: Annotated[float, Option(hidden=True)] = 1
-    top_k: Annotated[int, Option(hidden=True)] = 0
-    seed: Annotated[int | None, Option(hidden=True)] = None
+    min_tokens: Annotated[int, Option(help="The fewest tokens in a reply.")] = 0
+    temperature: Annotated[float, Option(help="0 is greedy decoding.")] = 0
+    top_k: Annotated[int, Option(help="Sample among this many tokens; 0 for all.")] = 0
+    top_p: Annotated[float, Option(help="Sample among the fewest tokens whose probabilities sum to this.")] = 1
+    min_p: Annotated[float, Option(help="Sample among the tokens at least this likely beside the best.")] = 0
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    presence_penalty: Annotated[float, Option(help="Lowers the logit of each token in the reply.")] = 0
+    frequency_penalty: Annotated[float, Option(help="The same, for every time that it appears.")] = 0
+    repetition_penalty: Annotated[float, Option(help="Scales down the tokens in the prompt and the reply.")] = 1
+    logit_bias: Annotated[list[str] | None, Option(help="TOKEN_ID=BIAS, from -100 to 100. Repeatable.")] = None
 
     def params(self) -> SamplingParams:
-        params = SamplingParams(**asdict(self))
-        require_greedy(params)
-        return params
+        try:
+            biases = {int(token): float(bias) for token, bias in (pair.split("=") for pair in self.logit_bias or ())}
+        except ValueError:
+            raise OptionError("--logit-bias must be a token id and a number, such as 504=-100") from None
+        values: dict[str, Any] = asdict(self) | {"logit_bias": biases}
+        return SamplingParams(**values)
 
 
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]

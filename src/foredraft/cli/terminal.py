@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from logging.handlers import BufferingHandler
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -62,15 +61,40 @@ def progress_bar() -> Progress:
     return Progress(*columns, console=console(stderr=True), refresh_per_second=1, redirect_stdout=False)
 
 
+class _LogHandler(logging.Handler):
+    held: list[logging.LogRecord] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.held is None:
+            note(f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {record.getMessage()}")
+        else:
+            self.held.append(record)
+
+
+_handler = _LogHandler()
+
+
 @contextmanager
-def holding_warnings() -> Iterator[None]:
-    """Shows the block's warnings once it has ended well, so that an error is the only line."""
-    logger, held = logging.getLogger("foredraft"), BufferingHandler(capacity=sys.maxsize)
-    held.setLevel(logging.WARNING)
-    logger.addHandler(held)
+def showing_log() -> Iterator[None]:
+    logger = logging.getLogger("foredraft")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_handler)
     try:
         yield
     finally:
-        logger.removeHandler(held)
-    for record in held.buffer:
-        note(f"warning: {record.getMessage()}")
+        logger.removeHandler(_handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def holding_warnings() -> Iterator[None]:
+    """Shows the block's log once it has ended well, so that an error is the only line."""
+    held: list[logging.LogRecord] = []
+    _handler.held = held
+    try:
+        yield
+    finally:
+        _handler.held = None
+    for record in held:
+        _handler.emit(record)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from foredraft.batch import Batch, Draft
 from foredraft.cache.kv import CacheShape, KVCache
+from foredraft.sampling.draw import Rules
+from foredraft.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,7 @@ class DraftQuery:
     tokens: Sequence[int]
     pages: Sequence[int]
     max_tokens: int
+    rules: Rules
 
 
 class Drafter(Protocol):
@@ -32,8 +35,8 @@ class Drafter(Protocol):
     def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
         """Take in the rows that a step committed, as chains, in order. Rejected rows never come."""
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache) -> list[Draft]:
-        """One draft for each query, with at most its `max_tokens` nodes."""
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        """One draft for each query, with at most its `max_tokens` nodes. Every random choice goes through `sampler`."""
 
     def release(self, request_id: int) -> None:
         """Forget a request that has left."""

@@ -1,19 +1,27 @@
-"""From the `--drafter` option to a recognised checkpoint that fits the target."""
+"""From the `--drafter` option to a recognised drafter that fits the target."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from foredraft.config import EngineConfig
+from foredraft.config import EngineConfig, flag
 from foredraft.drafters.dflash.drafter import DFlashDrafter
-from foredraft.drafters.dflash.spec import ARCHITECTURE, DFlashSpec
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.dflash2 import DFlash2Drafter, DFlash2Spec
+from foredraft.drafters.dspark import DSparkDrafter, DSparkSpec
+from foredraft.drafters.eagle3 import Eagle3Drafter, Eagle3Spec
+from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.layout import INTERLEAVED
+from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.protocol import Drafter
-from foredraft.errors import CheckpointError, DrafterMismatchError, OptionError
+from foredraft.drafters.small_model import SmallModelDrafter, check_vocabulary
+from foredraft.drafters.spec import FeatureSpec
+from foredraft.errors import DrafterMismatchError, OptionError
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target
+from foredraft.models.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -22,74 +30,91 @@ BUNDLED_FOLDER = Path(__file__).parent / "bundled" / "smollm2-360m-instruct"
 AUTO_DRAFT_TOKENS = 3
 """On a CPU each verified row has a price. docs/performance.md shows what longer chains earn."""
 
-_OTHER_METHODS = {
-    "DFlash2DraftModel": "DFlash2",
-    "Qwen3DSparkModel": "DSpark",
-    "DSparkDraftModel": "DSpark",
-    "LlamaForCausalLMEagle3": "EAGLE-3",
-    "Qwen3Eagle3Model": "EAGLE-3",
+_FEATURE_METHODS: dict[str, tuple[Callable[[DrafterConfig, TargetSpec], FeatureSpec], Callable[..., Drafter]]] = {
+    "dflash": (DFlashSpec.read, DFlashDrafter),
+    "dflash2": (DFlash2Spec.read, DFlash2Drafter),
+    "dspark": (DSparkSpec.read, DSparkDrafter),
+    "eagle3": (Eagle3Spec.read, Eagle3Drafter),
 }
 
 
 @dataclass(frozen=True)
-class SelectedDrafter:
+class FeatureCheckpoint:
+    """A drafter that reads the target's features, as its config describes it."""
+
+    checkpoint: Checkpoint
+    config: DrafterConfig
+    spec: FeatureSpec
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, config: DrafterConfig, target: TargetSpec) -> "FeatureCheckpoint":
+        return cls(checkpoint, config, _FEATURE_METHODS[config.method][0](config, target))
+
+    def load(self, target: Target, precision: str, layout: str | None) -> Drafter:
+        spec = replace(self.spec, stack=replace(self.spec.stack, interleaved=layout == INTERLEAVED))
+        return _FEATURE_METHODS[self.config.method][1](self.checkpoint, spec, target, precision)
+
+
+@dataclass(frozen=True)
+class Selected:
     """Known from configs alone, so that a misfit is refused before any weights are downloaded."""
 
     name: str
-    checkpoint: Checkpoint
-    spec: DFlashSpec
+    method: str
     draft_tokens: int
+    features: FeatureCheckpoint | None = None
+    model: tuple[Checkpoint, TargetSpec] | None = None
 
-    def load(self, target: Target, precision: str) -> Drafter:
-        return DFlashDrafter(self.checkpoint, self.spec, target, precision)
+    def load(self, target: Target, tokenizer: Tokenizer, precision: str, layout: str | None) -> Drafter:
+        if self.features:
+            return self.features.load(target, precision, layout)
+        if self.model:
+            check_vocabulary(*self.model, target.spec, tokenizer)
+            return SmallModelDrafter(*self.model, target, precision)
+        return NgramDrafter()
 
 
-def select_drafter(config: EngineConfig, target: TargetSpec) -> SelectedDrafter | None:
-    name, needless = config.drafter_name, " and ".join(config.drafting_options)
+def select_drafter(config: EngineConfig, target: TargetSpec) -> Selected | None:
+    name = config.drafter_name
     if name == "none":
-        if needless:
-            raise OptionError(f"{needless} cannot be used with --drafter none; name a drafter")
+        _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), "with --drafter none; name a drafter")
         return None
+    if name == "ngram":
+        _refuse(config, ("draft_rope", "draft_weights"), "with --drafter ngram, which has no weights")
+        return Selected("ngram", "ngram", _draft_tokens(config, None))
     bundled = name in ("auto", "bundled")
     checkpoint = Checkpoint(BUNDLED_FOLDER if bundled else name)
-    label = "bundled" if bundled else checkpoint.name
-    _require_dflash(label, checkpoint.config)
+    recognised = DrafterConfig.recognise("bundled" if bundled else checkpoint.name, checkpoint.config)
+    if recognised.method == "model":
+        _refuse(config, ("draft_rope",), "with a language model as the drafter, whose architecture sets the layout")
+        model = checkpoint, TargetSpec.read(checkpoint)
+        return Selected(recognised.name, "model", _draft_tokens(config, None), model=model)
     try:
-        spec = DFlashSpec.read(label, checkpoint.config, target, config.draft_rope)
-    except DrafterMismatchError as error:
+        features = FeatureCheckpoint.read(checkpoint, recognised, target)
+    except DrafterMismatchError:
         if name != "auto":
             raise
-        if needless:
-            raise DrafterMismatchError(
-                f"{needless} cannot be used: no bundled drafter fits {target.name}; name one with --drafter"
-            ) from error
-        _log.warning("no bundled drafter fits %s, so decoding is plain; `foredraft train` makes one", target.name)
+        unfit = f"no bundled drafter fits {target.name}"
+        _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
+        _log.warning("%s, so decoding is plain; try --drafter ngram, or `foredraft train`", unfit)
         return None
-    draft_tokens = min(AUTO_DRAFT_TOKENS, spec.trained_tokens) if config.draft_tokens == "auto" else config.draft_tokens
-    if draft_tokens >= config.max_num_batched_tokens:
+    return Selected(recognised.name, recognised.method, _draft_tokens(config, features.spec.trained_tokens), features)
+
+
+def _refuse(config: EngineConfig, options: tuple[str, ...], reason: str) -> None:
+    if given := [flag(option) for option in options if getattr(config, option) != "auto"]:
+        raise OptionError(f"{' and '.join(given)} cannot be used {reason}")
+
+
+def _draft_tokens(config: EngineConfig, trained: int | None) -> int:
+    count = (
+        min(AUTO_DRAFT_TOKENS, trained or AUTO_DRAFT_TOKENS) if config.draft_tokens == "auto" else config.draft_tokens
+    )
+    if count >= config.max_num_batched_tokens:
         raise OptionError(
-            f"a draft of {draft_tokens} needs passes of {draft_tokens + 1} rows, but --max-num-batched-tokens is "
+            f"a draft of {count} needs passes of {count + 1} rows, but --max-num-batched-tokens is "
             f"{config.max_num_batched_tokens}; raise it, lower --draft-tokens, or use --drafter none"
         )
-    if draft_tokens > spec.trained_tokens:
-        _log.warning("the drafter was trained for %d tokens; later ones will seldom be accepted", spec.trained_tokens)
-    return SelectedDrafter(label, checkpoint, spec, draft_tokens)
-
-
-def _require_dflash(name: str, config: Mapping[str, Any]) -> None:
-    declared = config.get("architectures")
-    architecture = str(declared[0]) if isinstance(declared, list) and declared else "unnamed"
-    nested = config.get("dflash_config")
-    if "speculators_model_type" in config:
-        method = "speculators-format"
-    elif "markov_rank" in config or (isinstance(nested, dict) and "markov_rank" in nested):
-        method = "DSpark"
-    elif architecture in _OTHER_METHODS:
-        method = _OTHER_METHODS[architecture]
-    elif architecture == ARCHITECTURE:
-        return
-    elif "draft_vocab_size" in config and config.get("num_hidden_layers") == 1:
-        method = "EAGLE-3"
-    else:
-        raise CheckpointError(f"{name} is not a drafter: its architecture is {architecture}, not {ARCHITECTURE}")
-    raise CheckpointError(f"{name}: {method} drafters are not supported yet; use a DFlash drafter in z-lab format")
+    if trained and count > trained:
+        _log.warning("the drafter was trained for %d tokens; later ones will seldom be accepted", trained)
+    return count

@@ -9,6 +9,7 @@ from torch import Tensor
 from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
 from foredraft.cache.kv import NO_CACHE, KVCache
 from foredraft.drafters.protocol import Drafter, DraftQuery
+from foredraft.engine.health import DraftHealth
 from foredraft.engine.limits import Limits
 from foredraft.engine.reply import Reply
 from foredraft.engine.scheduler import Scheduler, Work
@@ -16,14 +17,18 @@ from foredraft.engine.text import ReplyText
 from foredraft.errors import OptionError
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
-from foredraft.request import Request, SamplingParams, require_greedy
-from foredraft.sampling.verify import accepted_path
+from foredraft.request import Request, SamplingParams
+from foredraft.sampling.draw import Rules
+from foredraft.sampling.sampler import Sampler
+from foredraft.sampling.verify import Walk, verify
 
 _NO_DRAFT = Draft()
 
 
 class Engine:
-    def __init__(self, target: Target, tokenizer: Tokenizer, drafter: Drafter | None, limits: Limits) -> None:
+    def __init__(
+        self, target: Target, tokenizer: Tokenizer, drafter: Drafter | None, limits: Limits, *, coupled: bool = True
+    ) -> None:
         self.target = target
         self.tokenizer = tokenizer
         self.drafter = drafter
@@ -33,12 +38,14 @@ class Engine:
         self._cache = KVCache(target.ops, target.cache_shape, limits.num_pages)
         self._draft_cache = KVCache(target.ops, drafter.cache_shape if drafter else NO_CACHE, limits.num_pages)
         self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
+        self.sampler = Sampler(target.spec.vocab_size, coupled=coupled)
+        self._health = DraftHealth()
         self._ids = itertools.count()
 
     def check_params(self, params: SamplingParams) -> None:
-        require_greedy(params)
-        if outside := [token for token in params.stop_token_ids if not 0 <= token < self.target.spec.vocab_size]:
-            raise OptionError(f"stop_token_ids has {outside[0]}, which is outside the model's vocabulary")
+        for option, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias or ())):
+            if outside := [token for token in tokens if not 0 <= token < self.target.spec.vocab_size]:
+                raise OptionError(f"{option} has the token id {outside[0]}, which is outside the model's vocabulary")
 
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> Reply:
         """Queue a prompt. Its reply grows as `step` is called."""
@@ -49,7 +56,11 @@ class Engine:
         request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate)
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.tokenizer.end_tokens)}
         end_tokens |= {id for text, id in self.tokenizer.special_tokens.items() if text in params.stop_strings}
-        reply = Reply(request, ReplyText(self.tokenizer.decode, prompt, params.stop_strings), end_tokens)
+        reply = Reply(
+            request,
+            ReplyText(self.tokenizer.decode, prompt, params.stop_strings),
+            Rules(params, len(prompt), end_tokens),
+        )
         self.scheduler.add(request)
         self._replies[request.id] = reply
         return reply
@@ -80,9 +91,9 @@ class Engine:
         batch = Batch.of(map(_span, scheduled, drafts))
         observed = self.drafter is not None and any(work.request.speculate for work in scheduled)
         output = self.target.forward(batch, self._cache, self.drafter.taps if self.drafter and observed else ())
-        choices = self._choose(scheduled, batch, output.hidden)
+        walks = self._verify(scheduled, drafts, batch, output.hidden)
         try:
-            paths = list(map(self._commit, replies, batch.spans, drafts, choices))
+            paths = list(map(self._commit, replies, batch.spans, walks))
             if observed:
                 self._observe(scheduled, batch, paths, output.features)
         except BaseException:  # such as Ctrl-C: a half-committed request cannot go on
@@ -96,33 +107,47 @@ class Engine:
 
     def _propose(self, scheduled: Sequence[Work]) -> list[Draft]:
         queries = [
-            DraftQuery(work.request.id, work.request.tokens, work.request.pages, work.max_draft_tokens)
+            DraftQuery(
+                work.request.id,
+                work.request.tokens,
+                work.request.pages,
+                work.max_draft_tokens,
+                self._replies[work.request.id].rules,
+            )
             for work in scheduled
             if work.max_draft_tokens
         ]
-        drafts = iter(self.drafter.propose(queries, self._draft_cache) if self.drafter and queries else ())
+        drafts = iter(
+            self.drafter.propose(queries, self._draft_cache, self.sampler) if self.drafter and queries else ()
+        )
         return [next(drafts) if work.max_draft_tokens else _NO_DRAFT for work in scheduled]
 
-    def _choose(self, scheduled: Sequence[Work], batch: Batch, hidden: Tensor) -> list[list[int]]:
-        """The target's next token after each request's anchor and draft nodes; nothing for an unfinished prefill."""
-        wanted = [
-            range(start + work.num_tokens - 1, end)
-            if work.request.num_cached + work.num_tokens == len(work.request.tokens)
-            else range(0)
-            for work, (start, end) in zip(scheduled, itertools.pairwise(batch.row_starts), strict=True)
-        ]
-        rows = [row for request_rows in wanted for row in request_rows]
-        tokens = iter(self.target.best_tokens(_select(hidden, rows)) if rows else ())
-        return [list(itertools.islice(tokens, len(request_rows))) for request_rows in wanted]
+    def _verify(
+        self, scheduled: Sequence[Work], drafts: Sequence[Draft], batch: Batch, hidden: Tensor
+    ) -> list[Walk | None]:
+        """Each request's finished walk; none for a prefill that has not reached the prompt's end."""
+        walks: list[Walk | None] = []
+        rows: list[int] = []
+        for work, draft, end in zip(scheduled, drafts, batch.row_starts[1:], strict=True):
+            request = work.request
+            if request.num_cached + work.num_tokens < len(request.tokens):
+                walks.append(None)
+            else:
+                walks.append(Walk(self._replies[request.id].rules, request.tokens, draft, first_row=len(rows)))
+                rows += range(end - len(draft.tokens) - 1, end)
+        if rows:
+            verify(self.sampler, self.target.logits(_select(hidden, rows)).numpy(), [walk for walk in walks if walk])
+        return walks
 
-    def _commit(self, reply: Reply, span: Span, draft: Draft, choices: Sequence[int]) -> list[int]:
+    def _commit(self, reply: Reply, span: Span, walk: Walk | None) -> list[int]:
         """Extend the reply, and keep the rows that its tokens follow from. Returns those rows of the span."""
-        num_tokens = len(span.tokens) - len(draft.tokens)
+        num_tokens = len(span.tokens) - (len(walk.draft.tokens) if walk else 0)
         path = list(range(num_tokens))
-        if choices:
-            accepted = accepted_path(draft, choices)
-            num_kept = reply.extend([choices[row] for row in accepted], draft.depth, self.clock())
-            path += [num_tokens - 1 + row for row in accepted[1:num_kept]]
+        if walk:
+            num_kept = reply.extend(walk.tokens, walk.draft.depth, self.clock())
+            path += [num_tokens + node for node in walk.nodes[: num_kept - 1]]
+            if walk.draft.tokens:
+                self._health.record(len(walk.tokens), reply.rules.params.temperature)
         self._cache.commit(span, path)
         reply.request.num_cached += len(path)
         return path
@@ -140,6 +165,9 @@ class Engine:
             self.drafter.observe(
                 Batch.of(spans), None if features is None else _select(features, rows), self._draft_cache
             )
+        for span in spans:
+            ends = span.num_cached, span.num_cached + len(span.tokens)
+            self._draft_cache.discard(span.pages[slice(*map(self._draft_cache.shape.num_stale_pages, ends))])
 
 
 def _span(work: Work, draft: Draft) -> Span:

@@ -1,9 +1,11 @@
 """The engine's sizes, settled from the options, the model and the free memory."""
 
+import bisect
 import logging
 from dataclasses import dataclass
 
 from foredraft.batch import PAGE_SIZE, pages_for
+from foredraft.cache.kv import CacheShape
 from foredraft.config import EngineConfig
 from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
 from foredraft.memory import available_bytes, format_bytes
@@ -25,20 +27,33 @@ class Limits:
 
     @classmethod
     def settle(
-        cls, config: EngineConfig, spec: TargetSpec, page_bytes: int, draft_tokens: int, cache_share: float
+        cls,
+        config: EngineConfig,
+        spec: TargetSpec,
+        target: CacheShape,
+        drafter: CacheShape,
+        draft_tokens: int,
+        cache_share: float,
     ) -> "Limits":
-        """Call it with the weights loaded. `page_bytes` counts the target's and the drafter's share of a page."""
+        """Call it with the weights loaded."""
         length = wanted_length(config, spec)
         free = available_bytes()
         budget = int(cache_share * (config.kv_cache_memory_bytes or free * _CACHE_SHARE_OF_FREE_MEMORY))
-        num_pages = min(budget // page_bytes, config.max_num_seqs * pages_for(length))
-        if num_pages * page_bytes > free:
+        most_pages = most_draft_pages = config.max_num_seqs * pages_for(length)
+        if drafter.window:  # the pages behind its window go back to the system
+            most_draft_pages = config.max_num_seqs * (pages_for(drafter.window + config.max_num_batched_tokens) + 2)
+
+        def cost(num_pages: int) -> int:
+            return num_pages * target.page_bytes + min(num_pages, most_draft_pages) * drafter.page_bytes
+
+        num_pages = bisect.bisect_right(range(1, min(most_pages, budget) + 1), budget, key=cost)
+        if cost(num_pages) > free:
             raise InsufficientMemoryError(
                 f"--kv-cache-memory-bytes asks for {format_bytes(budget)}, but {format_bytes(free)} is free; lower it"
             )
         if num_pages < pages_for(length):
             shortage = (
-                f"a context of {length} tokens needs {format_bytes(pages_for(length) * page_bytes)} of KV cache, "
+                f"a context of {length} tokens needs {format_bytes(cost(pages_for(length)))} of KV cache, "
                 f"but there is memory for {format_bytes(budget)}"
             )
             if config.max_model_len is not None or num_pages == 0:

@@ -1,20 +1,27 @@
 """Builds an engine from its options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
+from foredraft.cache.kv import NO_CACHE
 from foredraft.config import EngineConfig
+from foredraft.drafters.layout import Layout, resolve_layout
 from foredraft.drafters.protocol import Drafter
-from foredraft.drafters.selection import select_drafter
+from foredraft.drafters.selection import Selected, select_drafter
 from foredraft.engine.core import Engine
 from foredraft.engine.limits import Limits, wanted_length
+from foredraft.engine.probe import Probe
 from foredraft.memory import trim_heap
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
 from foredraft.ops import create_ops
+
+_LAYOUT_PROBE_PROMPTS = 4
+_LAYOUT_PROBE_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -24,19 +31,52 @@ class Loaded:
     config: EngineConfig
     target: Target
     tokenizer: Tokenizer
-    drafter: Drafter | None
-    drafter_name: str | None
-    draft_tokens: int
     threads: int
+    drafter: Drafter | None = None
+    drafter_name: str | None = None
+    draft_tokens: int = 0
+    layout: Layout | None = None
+
+    def limits(self, cache_share: float = 1) -> Limits:
+        shapes = self.target.cache_shape, self.drafter.cache_shape if self.drafter else NO_CACHE
+        return Limits.settle(self.config, self.target.spec, *shapes, self.draft_tokens, cache_share)
 
     def engine(self, cache_share: float = 1) -> Engine:
         """Engines that live side by side each take a share of the cache's budget."""
-        page_bytes = self.target.cache_shape.page_bytes + (self.drafter.cache_shape.page_bytes if self.drafter else 0)
-        limits = Limits.settle(self.config, self.target.spec, page_bytes, self.draft_tokens, cache_share)
-        return Engine(self.target, self.tokenizer, self.drafter, limits)
+        coupled = self.config.verify == "coupled"
+        return Engine(self.target, self.tokenizer, self.drafter, self.limits(cache_share), coupled=coupled)
+
+    def with_drafter(self, selected: Selected) -> "Loaded":
+        layout, precision = self._layout(selected), self.config.draft_weights
+        drafter = selected.load(self.target, self.tokenizer, precision, layout.name if layout else None)
+        trim_heap()
+        return replace(
+            self, drafter=drafter, drafter_name=selected.name, draft_tokens=selected.draft_tokens, layout=layout
+        )
+
+    def _layout(self, selected: Selected) -> Layout | None:
+        if (features := selected.features) is None:
+            return None
+
+        @cache
+        def probe() -> Probe:
+            sizes = _LAYOUT_PROBE_PROMPTS, _LAYOUT_PROBE_TOKENS
+            return Probe(self.target, self.tokenizer, self.limits(), features.spec.taps, *sizes)
+
+        def score(layout: str) -> float:
+            drafter = features.load(self.target, self.config.draft_weights, layout)
+            acceptance = probe().measure(drafter, selected.draft_tokens)
+            return 1 + sum(acceptance.totals) / max(1, acceptance.num_anchors)
+
+        return resolve_layout(self.config.draft_rope, features.config.keys, self.target.spec.stack.interleaved, score)
 
 
 def load(config: EngineConfig) -> Loaded:
+    loaded, selected = load_target(config)
+    return loaded.with_drafter(selected) if selected else loaded
+
+
+def load_target(config: EngineConfig) -> tuple[Loaded, Selected | None]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
     if config.threads is not None:
         torch.set_num_threads(config.threads)  # PyTorch and the kernels share one pool
@@ -46,9 +86,6 @@ def load(config: EngineConfig) -> Loaded:
     spec = TargetSpec.read(checkpoint)
     wanted_length(config, spec)
     selected = select_drafter(config, spec)
-    target = Target(ops, checkpoint, spec, config.weights)
-    tokenizer = Tokenizer(checkpoint)
-    drafter = selected.load(target, config.draft_weights) if selected else None
+    loaded = Loaded(config, Target(ops, checkpoint, spec, config.weights), Tokenizer(checkpoint), threads)
     trim_heap()
-    name, draft_tokens = (selected.name, selected.draft_tokens) if selected else (None, 0)
-    return Loaded(config, target, tokenizer, drafter, name, draft_tokens, threads)
+    return loaded, selected

@@ -1,22 +1,23 @@
 """A reply in the making: where it ends, and what it cost."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from foredraft.engine.text import ReplyText
 from foredraft.request import Completion, Delta, FinishReason, Request
+from foredraft.sampling.draw import Rules
 
 
 class Reply:
-    def __init__(self, request: Request, text: ReplyText, end_tokens: Collection[int]) -> None:
+    def __init__(self, request: Request, text: ReplyText, rules: Rules) -> None:
         self.request = request
         self.text = text
+        self.rules = rules
         self.finish_reason: FinishReason | None = None
         self.steps = 0
         self.drafted: Counter[int] = Counter()  # by draft position, from 1: the steps whose draft reached it
         self.accepted: Counter[int] = Counter()  # and the steps that kept the token there
         self.started_at: float | None = None
-        self._end_tokens = end_tokens
         self._first_token_at = self._last_token_at = 0.0
         self._num_tokens_streamed = self._num_characters_streamed = 0
 
@@ -69,9 +70,10 @@ class Reply:
 
     def _add(self, token: int) -> None:
         self.request.tokens.append(token)
-        ends = token in self._end_tokens
+        ends = token in self.rules.end_tokens
         if not ends:
-            self.text.add(token)
+            num_tokens = len(self.request.tokens) - self.request.num_prompt_tokens
+            self.text.add(token, may_stop=num_tokens > self.rules.params.min_tokens)
         if ends or self.text.stopped or len(self.request.tokens) == self.request.max_length:
             self.text.flush()
             self.finish_reason = "stop" if ends or self.text.stopped else "length"

@@ -12,6 +12,7 @@ class ReplyText:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
+        self._may_stop = True
         self._decode = decode
         self._stops = stops
         self._longest_stop = max(map(len, stops), default=1)
@@ -22,7 +23,8 @@ class ReplyText:
         self._pending: list[int] = []
         self._num_pending_shown = 0  # characters
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, *, may_stop: bool = True) -> None:
+        self._may_stop = may_stop
         self._pending.append(token)
         pending = self._pending_text()
         whole = pending.rstrip(_PARTIAL_CHARACTER)
@@ -49,7 +51,8 @@ class ReplyText:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
     def _extend(self, piece: str) -> None:
-        start = max(0, len(self.text) - self._longest_stop + 1)
+        old_length = len(self.text)
         self.text += piece
-        if found := [index for stop in self._stops if (index := self.text.find(stop, start)) >= 0]:
+        starts = [self.text.find(stop, max(0, old_length - len(stop) + 1)) for stop in self._stops if self._may_stop]
+        if found := [start for start in starts if start >= 0]:
             self.text, self.stopped = self.text[: min(found)], True

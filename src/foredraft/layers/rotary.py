@@ -1,4 +1,4 @@
-"""Rotary position embedding in the split-half layout."""
+"""Rotary position embedding. Kernels know the split-half layout only; `LayerLoader` reorders weights for the other."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,8 @@ class Rotary:
     It grows in blocks of one size, because vectorised cosines round differently in a tensor's tail.
     """
 
-    def __init__(self, frequencies: Tensor, magnitude: float = 1.0) -> None:
+    def __init__(self, base: float, frequencies: Tensor, magnitude: float = 1.0) -> None:
+        self.base = base
         self._frequencies = frequencies  # [head_size / 2]
         self._magnitude = magnitude
         self._table = torch.empty(0, 2 * len(frequencies), dtype=torch.float32)

@@ -26,6 +26,7 @@ class StackShape:
     epsilon: float
     masks: tuple[Mask, ...]  # [layers]
     head_norms: bool = False
+    interleaved: bool = False  # whether the checkpoint's RoPE turns channels 2i and 2i + 1 together
     biased: Collection[str] = ()  # the projections that have a bias
 
     @property
@@ -33,7 +34,8 @@ class StackShape:
         return len(self.masks)
 
     def cache_shape(self, dtype: torch.dtype) -> CacheShape:
-        return CacheShape(self.num_layers, self.kv_heads, self.head_size, dtype)
+        windows = [mask.window or 0 for mask in self.masks]
+        return CacheShape(self.num_layers, self.kv_heads, self.head_size, dtype, max(windows) if all(windows) else None)
 
     def tensor_shapes(self, prefix: str) -> Shapes:
         hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
@@ -74,21 +76,32 @@ class LayerLoader:
     def linear(self, projections: Sequence[str], *, norm: str | None = None, gated: bool = False) -> Linear:
         biased = projections[0] in self.shape.biased
         return self.ops.linear(
-            [self._tensor(f"{name}.weight") for name in projections],
+            [self.tensor(f"{name}.weight") for name in projections],
             self.dtype,
-            biases=[self._tensor(f"{name}.bias") for name in projections] if biased else None,
-            norm=Norm(self._tensor(f"{norm}.weight"), self.shape.epsilon) if norm else None,
+            biases=[self.tensor(f"{name}.bias") for name in projections] if biased else None,
+            norm=self.norm(norm) if norm else None,
             gated=gated,
         )
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.tensor(f"{name}.weight"), self.shape.epsilon)
 
     def head_norms(self) -> HeadNorms | None:
         if not self.shape.head_norms:
             return None
-        query, key = self._tensor("self_attn.q_norm.weight"), self._tensor("self_attn.k_norm.weight")
+        query, key = self.tensor("self_attn.q_norm.weight"), self.tensor("self_attn.k_norm.weight")
         return HeadNorms(query, key, self.shape.epsilon)
 
-    def _tensor(self, name: str) -> Tensor:
-        return self.tensors(self.prefix + name)
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.tensors(self.prefix + name)
+        if self.shape.interleaved and name.startswith(("self_attn.q_", "self_attn.k_")):
+            # Queries and keys reordered alike give the same scores, and their pairs then lie in split halves.
+            return (
+                tensor.reshape(-1, self.shape.head_size // 2, 2, *tensor.shape[1:])
+                .transpose(1, 2)
+                .reshape(tensor.shape)
+            )
+        return tensor
 
 
 class Layer:

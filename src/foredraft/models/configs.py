@@ -93,8 +93,10 @@ def rotary(config: Config, head_size: int) -> Rotary:
     if not rope["rope_theta"] > 0:
         raise CheckpointError(f"rope_theta in config.json must be above 0, not {rope['rope_theta']!r}")
     if rope["rope_type"] == "default":
-        return Rotary(1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size))
-    return Rotary(*ROPE_INIT_FUNCTIONS[rope["rope_type"]](config))
+        return Rotary(
+            rope["rope_theta"], 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+        )
+    return Rotary(rope["rope_theta"], *ROPE_INIT_FUNCTIONS[rope["rope_type"]](config))
 
 
 def context_length(config: Config) -> int:

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from foredraft.errors import CheckpointError
 from foredraft.layers.rotary import Rotary
 from foredraft.layers.stack import Shapes, StackShape
-from foredraft.models import configs, llama, qwen2, qwen3
+from foredraft.models import configs, ernie4_5, llama, qwen2, qwen3
 from foredraft.models.checkpoint import Checkpoint
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "LlamaForCausalLM": ("llama", llama.describe),
     "Qwen2ForCausalLM": ("qwen2", qwen2.describe),
     "Qwen3ForCausalLM": ("qwen3", qwen3.describe),
+    "Ernie4_5ForCausalLM": ("ernie4_5", ernie4_5.describe),
 }
 
 
@@ -30,7 +31,7 @@ class TargetSpec:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TargetSpec":
         with configs.reading_config(checkpoint.name):
-            model_type, describe = _ARCHITECTURES[_architecture(checkpoint)]
+            model_type, describe = ARCHITECTURES[_architecture(checkpoint)]
             config = configs.parse_config(model_type, checkpoint.config)
             stack = describe(config)
             rotary, length = configs.rotary(config, stack.head_size), configs.context_length(config)
@@ -44,10 +45,10 @@ class TargetSpec:
 def _architecture(checkpoint: Checkpoint) -> str:
     declared_type = checkpoint.config.get("model_type")
     declared = checkpoint.config.get("architectures") or []
-    for name, (model_type, _) in _ARCHITECTURES.items():
+    for name, (model_type, _) in ARCHITECTURES.items():
         if declared_type == model_type and (not declared or name in declared):
             return name
     raise CheckpointError(
         f"the architecture {declared[0] if declared else 'unnamed'} (model_type {declared_type}) is not supported; "
-        f"use one of {', '.join(_ARCHITECTURES)}"
+        f"use one of {', '.join(ARCHITECTURES)}"
     )

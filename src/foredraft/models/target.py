@@ -46,12 +46,11 @@ class Target:
         hidden, tapped = self._stack(self.embedding.rows(batch.tokens), attention, taps)
         return TargetOutput(hidden, torch.cat(tapped, dim=1) if tapped else None)
 
-    def best_tokens(self, hidden: Tensor) -> list[int]:
+    def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(hidden)
-        tokens = self.ops.argmax(logits)  # a NaN wins
-        if not numpy.isfinite(logits.numpy()[range(len(tokens)), tokens]).all():
+        if not numpy.isfinite(logits.numpy().max()):
             raise CheckpointError(f"{self.spec.name} gives logits that are not finite; its weights are damaged")
-        return tokens
+        return logits
 
 
 def _is_derived(tensor_name: str) -> bool:

@@ -1,7 +1,7 @@
 """Reading safetensors files, sharded or not, against the shapes that a config promises."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from foredraft.errors import CheckpointError, InsufficientMemoryError
+from foredraft.errors import CheckpointError, InsufficientMemoryError, TensorError
 from foredraft.layers.stack import Shapes
 from foredraft.memory import available_bytes, format_bytes
 from foredraft.models.checkpoint import Checkpoint
@@ -24,12 +24,14 @@ _FLOAT_TYPES = ("F32", "F16", "BF16")
 @dataclass(frozen=True)
 class _Entry:
     path: Path
+    stored_name: str
     shape: tuple[int, ...]
     kind: str
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, renamed: Mapping[str, str] | None = None) -> None:
+        """`renamed` maps the other beginnings that tensors' names may have to the ones that we use."""
         self._name = checkpoint.name
         self._entries: dict[str, _Entry] = {}
         for path in _weight_files(checkpoint):
@@ -37,7 +39,9 @@ class Weights:
                 with safe_open(path, framework="pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         tensor = file.get_slice(name)
-                        self._entries[name] = _Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                        self._entries[_rename(name, renamed or {})] = _Entry(
+                            path, name, tuple(tensor.get_shape()), tensor.get_dtype()
+                        )
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is cut off or damaged ({error}); download it again") from error
 
@@ -49,19 +53,19 @@ class Weights:
         for name, shape in expected.items():
             entry = self._entries.get(name)
             if entry is None:
-                raise CheckpointError(f"{self._name} lacks the tensor {name}; use a complete, unquantised checkpoint")
+                raise TensorError(f"{self._name} lacks the tensor {name}; use a complete, unquantised checkpoint")
             if entry.kind not in _FLOAT_TYPES:
-                raise CheckpointError(
+                raise TensorError(
                     f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; use bf16, fp16 or fp32"
                 )
             if entry.shape != shape:
-                raise CheckpointError(
+                raise TensorError(
                     f"{self._name} has {name} of shape {list(entry.shape)}, but its config.json implies {list(shape)}; "
                     "use the config that belongs to these weights"
                 )
         for name in self._entries:
             if name not in expected and not unchecked(name):
-                raise CheckpointError(
+                raise TensorError(
                     f"{self._name} has the unknown tensor {name}; its variant of the architecture is not supported"
                 )
 
@@ -78,8 +82,12 @@ class Weights:
         The file is opened anew each time, so that a matrix stops being resident as soon as it is dropped.
         """
         with safe_open(self._entries[name].path, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+            tensor: Tensor = file.get_tensor(self._entries[name].stored_name)
         return tensor.to(torch.float32, copy=True) if tensor.ndim == 1 and tensor.is_floating_point() else tensor
+
+
+def _rename(name: str, renamed: Mapping[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in renamed.items() if name.startswith(old)), name)
 
 
 def require_memory(name: str, shapes: Shapes, dtype: torch.dtype) -> None:

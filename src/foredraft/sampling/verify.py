@@ -1,18 +1,72 @@
-"""Verification by equality: a drafted token stands only if it is the token that the target chose."""
+"""The two verifiers. Both walk a draft from its anchor, and sample only the rows that the walk reaches.
+
+`coupled` draws the target's token as plain decoding would, and steps to the child that holds it, if there is one.
+`rejection` puts the next token of a chain to the ratio rule instead.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from foredraft.batch import CONTEXT, Draft
+from foredraft.sampling.draw import Draw, Rules
+from foredraft.sampling.noise import Floats
+from foredraft.sampling.sampler import Sampler
 
 
-def accepted_path(draft: Draft, choices: Sequence[int]) -> list[int]:
-    """The rows that plain decoding would have read, in order. The choice at each of them is a token of the reply.
+@dataclass(slots=True)
+class Walk:
+    """One request's verification. Its logits start at `first_row`: the anchor's, then each node's."""
 
-    Row 0 is the anchor and row i + 1 is the draft's node i; `choices` has the target's next token for each row.
-    """
-    path, last_node = [0], CONTEXT
-    for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-        if parent == last_node and token == choices[path[-1]]:
-            path.append(node + 1)
-            last_node = node
-    return path
+    rules: Rules
+    committed: Sequence[int]
+    draft: Draft
+    first_row: int
+    nodes: list[int] = field(default_factory=list)  # the accepted ones, in order
+    tokens: list[int] = field(default_factory=list)  # theirs, and at the end one of the target's own
+
+    @property
+    def row(self) -> int:
+        return self.first_row + (self.nodes[-1] + 1 if self.nodes else 0)
+
+    def take(self, token: int) -> bool:
+        """Returns whether the draft had the token, so that the walk goes on."""
+        self.tokens.append(token)
+        last = self.nodes[-1] if self.nodes else CONTEXT
+        for node in range(last + 1, len(self.draft.tokens)):
+            if self.draft.parents[node] == last and self.draft.tokens[node] == token:
+                self.nodes.append(node)
+                return True
+        return False
+
+
+def verify(sampler: Sampler, logits: Floats, walks: Sequence[Walk]) -> None:
+    """Take every walk to its end. Walks at the same depth are sampled together."""
+    while walks:
+        judged: list[Walk] = []
+        chosen: list[Walk] = []
+        for walk in walks:
+            (judged if not sampler.coupled and len(walk.nodes) < len(walk.draft.tokens) else chosen).append(walk)
+        tokens = sampler.choose(*_inputs(logits, chosen)) if chosen else []
+        if judged:
+            tokens += sampler.judge(*_inputs(logits, judged), *_proposals(judged, logits.shape[1]))
+        walks = [walk for walk, token in zip(chosen + judged, tokens, strict=True) if walk.take(token)]
+
+
+def _inputs(logits: Floats, walks: Sequence[Walk]) -> tuple[Floats, list[Draw]]:
+    return logits[[walk.row for walk in walks]], [Draw(walk.rules, walk.committed, walk.tokens) for walk in walks]
+
+
+def _proposals(walks: Sequence[Walk], vocab_size: int) -> tuple[list[int], Floats]:
+    tokens, draft_probs = [], np.zeros((len(walks), vocab_size), dtype=np.float32)
+    for row, walk in enumerate(walks):
+        node = len(walk.nodes)
+        if walk.draft.parents[node] != node - 1:
+            raise RuntimeError("the ratio rule verifies chains only")
+        tokens.append(walk.draft.tokens[node])
+        if walk.draft.probabilities is None:
+            draft_probs[row, tokens[-1]] = 1
+        else:
+            draft_probs[row] = walk.draft.probabilities[node]
+    return tokens, draft_probs

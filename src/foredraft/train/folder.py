@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from foredraft.drafters.dflash.vocabulary import TOKEN_OFFSETS
+from foredraft.drafters.vocabulary import TOKEN_OFFSETS
 from foredraft.errors import TrainingError
 from foredraft.files import replacing, write_json
 from foredraft.models.weights import WEIGHTS_FILE

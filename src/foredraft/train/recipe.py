@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.drafters.dflash.spec import ARCHITECTURE, FORMAT_VERSION
+from foredraft.drafters.formats import DFLASH_ARCHITECTURE, FORMAT_VERSION
 from foredraft.models.spec import TargetSpec
 
 
@@ -43,7 +43,7 @@ def drafter_config(target: TargetSpec, recipe: Recipe, mask_token: int, draft_vo
     hidden, head_size = target.stack.hidden_size, min(64, target.stack.head_size)
     heads = max(2, round(recipe.attention_ratio * hidden / head_size))
     return {
-        "architectures": [ARCHITECTURE],
+        "architectures": [DFLASH_ARCHITECTURE],
         "model_type": "qwen3",
         "dtype": "bfloat16",
         "hidden_size": hidden,

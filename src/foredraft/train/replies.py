@@ -2,16 +2,12 @@
 
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from foredraft.batch import Batch, Draft
-from foredraft.cache.kv import NO_CACHE, KVCache
-from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.recorder import Recorder
 from foredraft.engine.loading import Loaded
 from foredraft.engine.prompts import encode_prompts
 from foredraft.engine.reply import Reply
@@ -22,33 +18,11 @@ from foredraft.train.samples import STORED_DTYPE, Sample, SampleStore
 _SAMPLES_PER_SHARD = 32
 
 
-class Recorder:
-    cache_shape = NO_CACHE
-
-    def __init__(self, taps: Sequence[int]) -> None:
-        self.taps = taps
-        self._states: defaultdict[int, list[Tensor]] = defaultdict(list)
-
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
-        assert features is not None, "a recorder has taps"
-        for span, (start, end) in zip(rows.spans, itertools.pairwise(rows.row_starts), strict=True):
-            self._states[span.request_id].append(features[start:end].to(STORED_DTYPE))
-
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache) -> list[Draft]:
-        return [Draft() for _ in queries]
-
-    def release(self, request_id: int) -> None:
-        """The states wait for `take`."""
-
-    def take(self, request_id: int) -> Tensor:
-        return torch.cat(self._states.pop(request_id))
-
-
 class ReplyWriter:
     def __init__(
         self, loaded: Loaded, taps: Sequence[int], prompts: Sequence[Prompt], max_tokens: int, *, raw: bool = False
     ) -> None:
-        self._recorder = Recorder([*taps, loaded.target.spec.stack.num_layers])
+        self._recorder = Recorder([*taps, loaded.target.spec.stack.num_layers], STORED_DTYPE)
         self._engine = replace(loaded, drafter=self._recorder).engine()
         self._params = SamplingParams(temperature=0, max_tokens=max_tokens)
         self.prompts = encode_prompts(self._engine, prompts, raw=raw)

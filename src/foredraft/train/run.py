@@ -8,6 +8,7 @@ from typing import Any
 
 from foredraft.config import EngineConfig
 from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.selection import AUTO_DRAFT_TOKENS
 from foredraft.engine.loading import load
 from foredraft.errors import TrainingError
@@ -62,7 +63,7 @@ class Run:
 
             token_ids = examples.commonest_tokens(samples, target.spec.vocab_size, recipe.max_draft_vocab_size)
             config = drafter_config(target.spec, recipe, self._mask_token(), len(token_ids))
-            spec = DFlashSpec.read(str(folder.out), config, target.spec)
+            spec = DFlashSpec.read(DrafterConfig.recognise(str(folder.out), config), target.spec)
             progress = progress or Progress(*initial_parameters(target, spec, samples), optimizer={})
             student = Student(target, spec, token_ids, progress.parameters, progress.scales)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.drafters.dflash.network import DFlashNetwork
+from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.models.target import Target
 from foredraft.ops.protocol import Ops
@@ -60,11 +60,14 @@ class Student:
 
     def hidden(self, examples: Sequence[Example]) -> Tensor:
         """The normed output for each drafted token: by example, then by anchor, then by draft position."""
-        network = DFlashNetwork(TorchOps(self.multiply), self.spec, self.tensors().__getitem__, torch.float32)
-        feature_size = len(self.spec.taps) * self.spec.stack.hidden_size
-        features = torch.cat([example.sample.states[: example.context_length, :feature_size] for example in examples])
-        attention = BlockAttention(self.spec, examples, network.context(features.float()))
-        hidden = network.block(torch.cat([self._embed(example) for example in examples]), attention)
+        parts = TorchOps(self.multiply), self.spec, self.tensors().__getitem__, torch.float32
+        features = torch.cat(
+            [example.sample.states[: example.context_length, : self.spec.feature_size] for example in examples]
+        )
+        attention = BlockAttention(self.spec, examples, DFlashContext(*parts)(features.float()))
+        hidden = DFlashBlocks(*parts)(
+            torch.cat([self._embed(example) for example in examples]) * self.spec.embedding_scale, attention
+        )
         return torch.cat(
             [
                 rows.unflatten(0, (len(example.anchors), -1))[:, -example.draft_tokens :].flatten(0, 1)

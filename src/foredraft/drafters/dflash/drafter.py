@@ -1,19 +1,45 @@
 """The DFlash proposer: one pass drafts for every running request."""
 
-from collections.abc import Sequence
+import itertools
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft, Span, chain_parents
 from foredraft.cache.kv import KVCache
-from foredraft.drafters.dflash.network import DFlashNetwork
+from foredraft.drafters.chains import Chains
+from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
 from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.dflash.vocabulary import KEPT_TOKENS, TOKEN_OFFSETS, DraftVocabulary, own_table_shapes
 from foredraft.drafters.protocol import DraftQuery
-from foredraft.layers.attention import PagedAttention
+from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
+from foredraft.errors import CheckpointError
+from foredraft.layers.attention import Attention, PagedAttention
+from foredraft.layers.stack import TensorSource
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
-from foredraft.models.weights import Weights, require_memory
+from foredraft.sampling.sampler import Sampler
+
+_MASK_FILE = "mask_embedding.pt"
+
+BlockLayers = Callable[[Tensor, Attention, Sequence[int]], Tensor]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The drafter's output for each token to be drafted, query by query."""
+
+    hidden: Tensor  # [slots, hidden_size]
+    logits: Tensor  # [slots, draft vocabulary]
+    starts: list[int]  # [queries]
+
+    def steps(self, chains: Chains) -> Iterator[tuple[list[int], list[int]]]:
+        """For each step, the active queries and their slots."""
+        for step, active in chains.steps():
+            yield active, [self.starts[index] + step for index in active]
 
 
 class DFlashDrafter:
@@ -23,46 +49,72 @@ class DFlashDrafter:
     writes the committed rows over them. Rotary positions are sequence indices, whatever the target's were.
     """
 
+    _RENAMED: ClassVar[Mapping[str, str]] = {}
+
     def __init__(self, checkpoint: Checkpoint, spec: DFlashSpec, target: Target, precision: str = "auto") -> None:
-        weights = Weights(checkpoint)
-        shapes = spec.tensor_shapes() | own_table_shapes(spec, weights, target)
-        weights.check(shapes, unchecked=lambda name: name in (TOKEN_OFFSETS, KEPT_TOKENS))
-        dtype = weights.dtype_for(precision)
-        require_memory(checkpoint.name, shapes, dtype)
+        weights, dtype = open_weights(checkpoint, spec, precision, self._RENAMED)
         self.spec = spec
         self.taps = spec.taps
         self.cache_shape = spec.stack.cache_shape(dtype)
         self._ops = target.ops
-        self._vocabulary = DraftVocabulary(checkpoint, spec, weights, target, dtype)
-        self._network = DFlashNetwork(target.ops, spec, weights.read, dtype)
+        self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, dtype)
+        own_mask = _read_mask(checkpoint, spec.stack.hidden_size)
+        self._mask = self._vocabulary.embedding.rows([spec.mask_token]) if own_mask is None else own_mask
+        self._context = DFlashContext(target.ops, spec, weights.read, dtype)
+        self._load_method(weights.read, dtype)
 
     def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
         assert features is not None, "a DFlash spec has at least one tap"
         slots, rotation = self._ops.plan_slots(rows.slots), self.spec.rotary(rows.indices)
-        for layer, kv, norms in zip(
-            cache.layers, self._network.context(features), self._network.head_norms, strict=True
-        ):
+        for layer, kv, norms in zip(cache.layers, self._context(features), self._context.head_norms, strict=True):
             layer.store(kv, rotation, norms, slots)
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache) -> list[Draft]:
-        choices = iter(self._ops.argmax(self.logits(queries, cache)))
-        target_ids = self._vocabulary.target_ids
-        return [Draft.chain([target_ids[next(choices)] for _ in range(query.max_tokens)]) for query in queries]
-
-    def logits(self, queries: Sequence[DraftQuery], cache: KVCache) -> Tensor:
-        """[drafted tokens of all queries, draft vocabulary]."""
-        blocks = Batch.of(map(self._block, queries))
-        attention = PagedAttention(self._ops, blocks, cache, self.spec.rotary(blocks.indices), self.spec.stack.masks)
-        embeddings = self._vocabulary.embed_blocks([query.tokens[-1] for query in queries], blocks.row_starts)
-        hidden = self._network.block(embeddings, attention)
-        ends = blocks.row_starts[1:]
-        rows = [row for query, end in zip(queries, ends, strict=True) for row in range(end - query.max_tokens, end)]
-        return self._network.finish_logits(self._vocabulary.head(hidden[rows]))
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        chains = Chains(queries, sampler)
+        self._draw(self._run_blocks(queries, cache), chains)
+        return chains.drafts()
 
     def release(self, request_id: int) -> None:
         """All of a request's state is in its pages."""
+
+    def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
+        self._blocks: BlockLayers = DFlashBlocks(self._ops, self.spec, tensors, dtype)
+
+    def _draw(self, slots: Slots, chains: Chains) -> None:
+        for _, rows in slots.steps(chains):
+            chains.extend(slots.logits[rows], self._vocabulary.token_ids)
+
+    def _run_blocks(self, queries: Sequence[DraftQuery], cache: KVCache) -> Slots:
+        spec, blocks = self.spec, Batch.of(map(self._block, queries))
+        attention = PagedAttention(self._ops, blocks, cache, spec.rotary(blocks.indices), spec.stack.masks)
+        embeddings = self._mask.repeat(len(blocks.tokens), 1)
+        embeddings[blocks.row_starts[:-1]] = self._vocabulary.embedding.rows([query.tokens[-1] for query in queries])
+        hidden = self._blocks(embeddings * spec.embedding_scale, attention, blocks.row_starts)
+        ends = blocks.row_starts[1:]
+        hidden = hidden[[row for q, end in zip(queries, ends, strict=True) for row in range(end - q.max_tokens, end)]]
+        logits = self._vocabulary.head(hidden)
+        if spec.logit_scale != 1:
+            logits = logits * spec.logit_scale
+        if spec.logit_cap is not None:
+            logits = spec.logit_cap * torch.tanh(logits / spec.logit_cap)
+        return Slots(hidden, logits, [0, *itertools.accumulate(query.max_tokens for query in queries[:-1])])
 
     def _block(self, query: DraftQuery) -> Span:
         num_rows, anchor_index = self.spec.block_rows(query.max_tokens), len(query.tokens) - 1
         tokens = [query.tokens[-1]] + [self.spec.mask_token] * (num_rows - 1)
         return Span(query.request_id, tokens, chain_parents(num_rows), anchor_index, anchor_index, query.pages)
+
+
+def _read_mask(checkpoint: Checkpoint, hidden_size: int) -> Tensor | None:
+    path = checkpoint.find(_MASK_FILE)
+    if path is None:
+        checkpoint.warn_if_unreachable(_MASK_FILE)
+        return None
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+        raise CheckpointError(f"{path} is damaged, or holds more than tensors; download it again") from error
+    embedding = stored.get("embedding") if isinstance(stored, dict) else stored
+    if not isinstance(embedding, Tensor) or embedding.numel() != hidden_size:
+        raise CheckpointError(f"{path} must hold an embedding of {hidden_size} numbers")
+    return embedding.detach().float().reshape(1, -1)

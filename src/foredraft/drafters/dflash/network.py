@@ -1,5 +1,7 @@
 """The DFlash layers, for serving and for training. Where the keys and values live is the caller's business."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,30 +11,29 @@ from foredraft.layers.stack import QKV, LayerLoader, Stack, TensorSource
 from foredraft.ops.protocol import Norm, Ops
 
 
-class DFlashNetwork:
+class DFlashContext:
+    """From the target's features to each layer's keys and values."""
+
     def __init__(self, ops: Ops, spec: DFlashSpec, tensors: TensorSource, dtype: torch.dtype) -> None:
         self._ops = ops
-        self._spec = spec
         self._fuse = ops.linear([tensors("fc.weight")], dtype)
-        self._context_norm = Norm(tensors("hidden_norm.weight"), spec.stack.epsilon)
+        self._norm = Norm(tensors("hidden_norm.weight"), spec.stack.epsilon)
+        loaders = [LayerLoader(ops, spec.stack, tensors, f"layers.{i}.", dtype) for i in range(spec.stack.num_layers)]
+        self._projections = [loader.linear(QKV[1:]) for loader in loaders]  # the block's, without its input norm
+        self.head_norms = [loader.head_norms() for loader in loaders]
+
+    def __call__(self, features: Tensor) -> list[Tensor]:
+        """Each layer's [keys; values], before head norm and rotation."""
+        fused = self._ops.norm(self._fuse(features), self._norm)
+        return [project(fused) for project in self._projections]
+
+
+class DFlashBlocks:
+    """From rows of anchors and masks to their normed output."""
+
+    def __init__(self, ops: Ops, spec: DFlashSpec, tensors: TensorSource, dtype: torch.dtype) -> None:
         self._stack = Stack(ops, spec.stack, tensors, "", dtype)
-        # The block's key and value weights, but without the layer's input norm.
-        self._context_projections = [
-            LayerLoader(ops, spec.stack, tensors, f"layers.{i}.", dtype).linear(QKV[1:])
-            for i in range(spec.stack.num_layers)
-        ]
-        self.head_norms = [layer.head_norms for layer in self._stack.layers]
 
-    def context(self, features: Tensor) -> list[Tensor]:
-        """Each layer's [keys; values] for rows of the target's features, before head norm and rotation."""
-        fused = self._ops.norm(self._fuse(features), self._context_norm)
-        return [project(fused) for project in self._context_projections]
-
-    def block(self, embeddings: Tensor, attention: Attention) -> Tensor:
-        """The normed output for rows of anchors and masks."""
-        return self._stack(embeddings * self._spec.embedding_scale, attention)[0]
-
-    def finish_logits(self, head_output: Tensor) -> Tensor:
-        scale, cap = self._spec.logit_scale, self._spec.logit_cap
-        logits = head_output if scale == 1 else head_output * scale
-        return logits if cap is None else cap * torch.tanh(logits / cap)
+    def __call__(self, embeddings: Tensor, attention: Attention, row_starts: Sequence[int] = ()) -> Tensor:
+        """Only layers that mix neighbouring rows need to know where the blocks start."""
+        return self._stack(embeddings, attention)[0]

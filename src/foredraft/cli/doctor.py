@@ -1,0 +1,73 @@
+import json
+import os
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+from typer import Option
+
+from foredraft.cli import terminal
+from foredraft.cli.options import EngineOptions
+from foredraft.config import EngineConfig
+from foredraft.errors import DrafterMismatchError, OptionError, TensorError
+
+if TYPE_CHECKING:
+    from foredraft.doctor.examination import Diagnosis
+
+
+def doctor(
+    options: EngineOptions, as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Check a target and its drafter for silent loss of acceptance. Exits with 1 if it names a fault."""
+    config = options.config()
+    if config.drafter_name == "none":
+        raise OptionError("there is nothing to check with --drafter none; name a drafter")
+    if config.verify != "coupled":
+        raise OptionError("doctor measures greedy decoding, where --verify makes no difference; leave it out")
+    diagnosis = _diagnose(replace(config, drafter="bundled") if config.drafter_name == "auto" else config)
+    if as_json:
+        terminal.write(json.dumps({"healthy": diagnosis.fault is None} | asdict(diagnosis)) + "\n")
+    else:
+        _show(diagnosis)
+    if diagnosis.fault:
+        raise typer.Exit(1)
+
+
+def _diagnose(config: EngineConfig) -> "Diagnosis":
+    from foredraft.doctor.examination import Diagnosis, examine
+    from foredraft.engine.loading import load_target
+
+    loaded = None
+    try:
+        with terminal.holding_warnings():
+            loaded, selected = load_target(config)
+            assert selected is not None, "only auto and none select nothing"
+            loaded = loaded.with_drafter(selected)
+    except (DrafterMismatchError, TensorError) as error:
+        if loaded is None and isinstance(error, TensorError):
+            raise  # the target's own
+        return Diagnosis(model=os.fspath(config.model), drafter=os.fspath(config.drafter_name), fault=str(error))
+    with terminal.progress_bar() as progress:
+        task = progress.add_task("Measuring", total=1)
+        return examine(loaded, selected, lambda share: progress.update(task, completed=share))
+
+
+def _show(diagnosis: "Diagnosis") -> None:
+    terminal.write(f"model: {diagnosis.model}\ndrafter: {diagnosis.drafter}\n")
+    if diagnosis.accept_length is not None:
+        terminal.write(f"method: {diagnosis.method}, {diagnosis.draft_tokens} draft tokens\n")
+        terminal.write("vocabulary, widths and tensors: they fit\n")
+        if diagnosis.layout:
+            terminal.write(f"rotary layout: {diagnosis.layout}, from {diagnosis.layout_source}\n")
+        table = Table("Setting", "Value", "Accept length", "Change", "", box=box.SIMPLE_HEAD, show_edge=False)
+        table.add_row("as configured", "", f"{diagnosis.accept_length:.2f}")
+        for trial in diagnosis.trials:
+            figures = f"{trial.accept_length:.2f}", f"{trial.gain:+.1%}", "better" if trial.clearly_better else ""
+            table.add_row(trial.setting, trial.value, *figures)
+        terminal.write("\n")
+        terminal.console().print(table)
+    terminal.write(
+        f"\nFault: {diagnosis.fault}\n" if diagnosis.fault else "\nHealthy: no setting tried is clearly better.\n"
+    )

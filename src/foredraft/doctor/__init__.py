@@ -1,0 +1,1 @@
+"""Finds out whether a drafter accepts less than it could, and why."""

@@ -1,0 +1,131 @@
+"""DFlash2: DFlash with short convolutions along the block, and a selector that picks among each slot's best tokens."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from foredraft.drafters.chains import Chains
+from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.formats import DrafterConfig
+from foredraft.errors import CheckpointError
+from foredraft.layers.attention import Attention
+from foredraft.layers.stack import MLP, QKV, LayerLoader, Shapes, TensorSource
+from foredraft.models import configs
+from foredraft.models.spec import TargetSpec
+from foredraft.ops.protocol import Norm, Ops
+
+_SPECULATORS_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+_PREDECESSORS = "candidate_selector.predecessor_codebook"
+_SUCCESSORS = "candidate_selector.successor_codebook"
+_PROJECTION = "candidate_selector.hidden_projection.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlash2Spec(DFlashSpec):
+    conv_kernel_size: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+    @classmethod
+    def _fields(cls, config: DrafterConfig, target: TargetSpec) -> dict[str, Any]:
+        fields = super()._fields(config, target)
+        for key, default in _SPECULATORS_DEFAULTS.items():
+            fields[key] = configs.positive(key, config.keys.get(key, default if config.speculators else None))
+        if fields["draft_vocab_size"] != target.vocab_size or fields["selector_top_k"] > target.vocab_size:
+            raise CheckpointError(
+                "DFlash2 needs a draft_vocab_size of the whole vocabulary, and selector_top_k within it"
+            )
+        if fields["stack"].hidden_size % fields["conv_group_size"]:
+            raise CheckpointError("conv_group_size must divide hidden_size")
+        return fields
+
+    def tensor_shapes(self) -> Shapes:
+        hidden, taps, shapes = self.stack.hidden_size, self.conv_kernel_size, super().tensor_shapes()
+        for layer, name in itertools.product(range(self.stack.num_layers), ("attention_conv", "mlp_conv")):
+            shapes[f"layers.{layer}.{name}.base_kernel"] = (2, taps, hidden)
+            shapes[f"layers.{layer}.{name}.kernel_projection.weight"] = (
+                2 * taps * hidden // self.conv_group_size,
+                hidden,
+            )
+        codebook = (self.vocab_size, self.selector_rank)
+        return shapes | {_PREDECESSORS: codebook, _SUCCESSORS: codebook, _PROJECTION: (self.selector_rank, hidden)}
+
+
+class _Convolved:
+    """Wraps a sub-layer in its norm and two causal convolutions, whose kernels vary with the row."""
+
+    def __init__(self, loader: LayerLoader, name: str, norm: str, group_size: int) -> None:
+        self._ops = loader.ops
+        self._norm = loader.norm(norm)
+        self._base = loader.tensor(f"{name}.base_kernel").to(torch.float32, copy=True).unflatten(2, (-1, group_size))
+        self._project = loader.linear([f"{name}.kernel_projection"])
+
+    def __call__(self, hidden: Tensor, places: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        normed = self._ops.norm(hidden, self._norm)
+        kernels = self._base + self._project(normed).view(-1, *self._base.shape[:3], 1)
+        before, after = kernels.flatten(3).unbind(1)  # each [rows, kernel size, hidden_size]
+        return hidden + _convolve(sublayer(_convolve(normed, before, places)), after, places)
+
+
+def _convolve(rows: Tensor, kernels: Tensor, places: Tensor) -> Tensor:
+    """`places` is each row's place in its block: nothing reaches across from the block before."""
+    total = kernels[:, 0] * rows
+    for lag in range(1, kernels.shape[1]):
+        total += kernels[:, lag] * torch.where(places[:, None] >= lag, rows.roll(lag, 0), 0)
+    return total
+
+
+class _Layer:
+    def __init__(self, loader: LayerLoader, group_size: int) -> None:
+        self._around_attention = _Convolved(loader, "attention_conv", "input_layernorm", group_size)
+        self._around_mlp = _Convolved(loader, "mlp_conv", "post_attention_layernorm", group_size)
+        self._qkv, self._output = loader.linear(QKV), loader.linear(["self_attn.o_proj"])
+        self._gate_up, self._down = loader.linear(MLP[:2], gated=True), loader.linear(MLP[2:])
+        self._head_norms = loader.head_norms()
+
+    def __call__(self, index: int, hidden: Tensor, attention: Attention, places: Tensor) -> Tensor:
+        hidden = self._around_attention(
+            hidden, places, lambda rows: self._output(attention(index, self._qkv(rows), self._head_norms))
+        )
+        return self._around_mlp(hidden, places, lambda rows: self._down(self._gate_up(rows)))
+
+
+class DFlash2Blocks:
+    def __init__(self, ops: Ops, spec: DFlash2Spec, tensors: TensorSource, dtype: torch.dtype) -> None:
+        self._ops = ops
+        self._norm = Norm(tensors("norm.weight"), spec.stack.epsilon)
+        loaders = [LayerLoader(ops, spec.stack, tensors, f"layers.{i}.", dtype) for i in range(spec.stack.num_layers)]
+        self._layers = [_Layer(loader, spec.conv_group_size) for loader in loaders]
+
+    def __call__(self, hidden: Tensor, attention: Attention, row_starts: Sequence[int]) -> Tensor:
+        places = torch.tensor([place for start, end in itertools.pairwise(row_starts) for place in range(end - start)])
+        for index, layer in enumerate(self._layers):
+            hidden = layer(index, hidden, attention, places)
+        return self._ops.norm(hidden, self._norm)
+
+
+class DFlash2Drafter(DFlashDrafter):
+    spec: DFlash2Spec
+    _RENAMED: ClassVar[Mapping[str, str]] = {f"{name}.weight": name for name in (_PREDECESSORS, _SUCCESSORS)}
+
+    def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
+        self._blocks = DFlash2Blocks(self._ops, self.spec, tensors, dtype)
+        self._predecessors, self._successors, self._project = (
+            self._ops.linear([tensors(name)], dtype) for name in (_PREDECESSORS, _SUCCESSORS, _PROJECTION)
+        )
+
+    def _draw(self, slots: Slots, chains: Chains) -> None:
+        logits, candidates = slots.logits.topk(self.spec.selector_top_k)
+        if self._vocabulary.token_ids is not None:
+            candidates = torch.from_numpy(self._vocabulary.token_ids)[candidates]
+        successors = self._successors.rows(candidates.flatten().tolist()).view(*candidates.shape, -1)
+        projected = self._project(slots.hidden)
+        for _, rows in slots.steps(chains):
+            context = self._predecessors.rows(chains.previous_tokens()) * projected[rows]
+            chains.extend(logits[rows] + (context[:, None] * successors[rows]).sum(-1), candidates[rows].numpy())

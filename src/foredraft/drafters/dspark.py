@@ -1,0 +1,74 @@
+"""DSpark: DFlash with a low-rank head that shifts each slot's logits by the token drafted before it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.drafters.chains import Chains
+from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.formats import DrafterConfig
+from foredraft.errors import CheckpointError
+from foredraft.layers.stack import Shapes, TensorSource
+from foredraft.models.spec import TargetSpec
+
+_IN, _OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
+_MIXERS = {"gated": "markov_head.gate_proj", "rnn": "markov_head.joint_proj"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DSparkSpec(DFlashSpec):
+    rank: int  # 0 for no head
+    head_type: str
+
+    @classmethod
+    def _fields(cls, config: DrafterConfig, target: TargetSpec) -> dict[str, Any]:
+        rank, head_type = config.keys.get("markov_rank", 256), config.keys.get("markov_head_type", "vanilla")
+        if type(rank) is not int or rank < 0:
+            raise CheckpointError(f"markov_rank must be a whole number of at least 0, not {rank!r}")
+        if head_type not in ("vanilla", *_MIXERS):
+            raise CheckpointError(f"the markov_head_type {head_type!r} is not supported, only vanilla, gated and rnn")
+        return super()._fields(config, target) | {"rank": rank, "head_type": head_type}
+
+    def tensor_shapes(self) -> Shapes:
+        rank, hidden, shapes = self.rank, self.stack.hidden_size, super().tensor_shapes()
+        if rank:
+            shapes |= {_IN: (self.vocab_size, rank), _OUT: (self.draft_vocab_size, rank)}
+        if rank and (mixer := _MIXERS.get(self.head_type)):
+            shape = (rank, hidden + rank) if self.head_type == "gated" else (3 * rank, 2 * rank + hidden)
+            shapes |= {f"{mixer}.weight": shape, f"{mixer}.bias": shape[:1]}
+        return shapes
+
+
+class DSparkDrafter(DFlashDrafter):
+    spec: DSparkSpec
+
+    def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
+        super()._load_method(tensors, dtype)
+        if self.spec.rank:
+            self._embed, self._unembed = (self._ops.linear([tensors(name)], dtype) for name in (_IN, _OUT))
+            if mixer := _MIXERS.get(self.spec.head_type):
+                self._mix = self._ops.linear([tensors(f"{mixer}.weight")], dtype, biases=[tensors(f"{mixer}.bias")])
+
+    def _draw(self, slots: Slots, chains: Chains) -> None:
+        if not self.spec.rank:
+            return super()._draw(slots, chains)
+        states = torch.zeros(len(slots.starts), self.spec.rank, dtype=torch.float32)
+        for active, rows in slots.steps(chains):
+            shift = self._embed.rows(chains.previous_tokens())
+            if self.spec.head_type == "gated":
+                shift = _sigmoid(self._mix(torch.cat([slots.hidden[rows], shift], dim=1))) * shift
+            elif self.spec.head_type == "rnn":
+                gate, candidate, output = self._mix(torch.cat([states[active], shift, slots.hidden[rows]], 1)).chunk(
+                    3, 1
+                )
+                states[active] = _sigmoid(gate) * states[active] + _sigmoid(-gate) * torch.tanh(candidate.contiguous())
+                shift = torch.tanh(output.contiguous())
+            chains.extend(self._unembed.add_to(slots.logits[rows], shift), self._vocabulary.token_ids)
+
+
+def _sigmoid(values: Tensor) -> Tensor:
+    """PyTorch's own rounds differently in a tensor's tail, which would tie a row's result to its batch."""
+    return 0.5 + 0.5 * torch.tanh(0.5 * values)

@@ -1,0 +1,146 @@
+"""EAGLE-3: one layer that reads the target's features beside the next token, and then its own output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
+from foredraft.cache.kv import KVCache
+from foredraft.drafters.chains import Chains
+from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.spec import FeatureSpec, parse_layers, shared_fields
+from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
+from foredraft.errors import CheckpointError
+from foredraft.layers.attention import Mask, PagedAttention
+from foredraft.layers.stack import ATTENTION, MLP, QKV, LayerLoader, Shapes
+from foredraft.models import configs
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import TargetSpec
+from foredraft.models.target import Target
+from foredraft.ops.protocol import Norm
+from foredraft.sampling.sampler import Sampler
+
+_LAYER = "layers.0."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Spec(FeatureSpec):
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_before_residual: bool
+    norm_output: bool
+
+    @classmethod
+    def read(cls, config: DrafterConfig, target: TargetSpec) -> Self:
+        with configs.reading_config(config.name):
+            keys, model_type, depth = config.keys, config.layers.get("model_type"), target.stack.num_layers
+            if model_type not in ("llama", "qwen3") or config.layers.get("num_hidden_layers") != 1:
+                raise CheckpointError("EAGLE-3 is supported with one layer (num_hidden_layers) of type llama or qwen3")
+            layers = parse_layers(config, model_type)
+            biased = (ATTENTION if layers.attention_bias else ()) + (MLP if keys.get("mlp_bias") else ())
+            masks = [Mask(window=window) for window in configs.windows(layers)]
+            stack = configs.stack_shape(layers, masks, biased=biased, head_norms=model_type == "qwen3")
+            return cls(
+                **shared_fields(config, layers, stack, target, [2, depth // 2, depth - 3]),
+                norm_before_fc=bool(keys.get("norm_before_fc")),
+                fc_norm=bool(keys.get("fc_norm")),
+                norm_before_residual=bool(keys.get("norm_before_residual", config.speculators)),
+                norm_output=bool(keys.get("norm_output")),
+            )
+
+    def tensor_shapes(self) -> Shapes:
+        hidden, shapes = self.stack.hidden_size, super().tensor_shapes() | self.stack.tensor_shapes("")
+        for name in (f"{_LAYER}{projection}.weight" for projection in QKV):
+            shapes[name] = (shapes[name][0], 2 * hidden)
+        shapes[f"{_LAYER}hidden_norm.weight"] = (hidden,)
+        if self.norm_before_fc:
+            shapes["input_norm.weight"] = (self.feature_size,)
+        if self.fc_norm:
+            shapes |= {f"fc_norm.{i}.weight": (self.feature_size // len(self.taps),) for i in range(len(self.taps))}
+        return shapes
+
+
+class Eagle3Drafter:
+    """Cache entry t pairs the features at t with token t + 1, so each request's newest features wait for their token.
+
+    Entries made from the drafter's own output last for one proposal: `observe` writes the real ones over them.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, spec: Eagle3Spec, target: Target, precision: str = "auto") -> None:
+        weights, dtype = open_weights(checkpoint, spec, precision, {"midlayer.": _LAYER})
+        self.spec = spec
+        self.taps = spec.taps
+        self.cache_shape = spec.stack.cache_shape(dtype)
+        self._ops = ops = target.ops
+        self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, dtype)
+
+        def norm(name: str) -> Norm:
+            return Norm(weights.read(f"{name}.weight"), spec.stack.epsilon)
+
+        self._feature_norm = norm("input_norm") if spec.norm_before_fc else None
+        self._tap_norms = [norm(f"fc_norm.{i}") for i in range(len(spec.taps))] if spec.fc_norm else []
+        self._fc = ops.linear([weights.read("fc.weight")], dtype)
+        self._final_norm = norm("norm")
+        layer = LayerLoader(ops, spec.stack, weights.read, _LAYER, dtype)
+        self._token_norm, self._state_norm = layer.norm("input_layernorm"), layer.norm("hidden_norm")
+        self._qkv, self._head_norms, self._output = layer.linear(QKV), layer.head_norms(), layer.linear(ATTENTION[3:])
+        self._gate_up = layer.linear(MLP[:2], norm="post_attention_layernorm", gated=True)
+        self._down = layer.linear(MLP[2:])
+        self._waiting: dict[int, Tensor] = {}  # [1, hidden_size] by request
+
+    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+        assert features is not None, "an EAGLE-3 spec has at least one tap"
+        spans, states = [], []
+        for span, fused in zip(
+            rows.spans, self._fuse(features).split([len(s.tokens) for s in rows.spans]), strict=True
+        ):
+            earlier = [self._waiting[span.request_id]] if span.num_cached else []
+            tokens, first = (span.tokens, span.num_cached - 1) if earlier else (span.tokens[1:], 0)
+            spans.append(Span(span.request_id, tokens, chain_parents(len(tokens)), first, first, span.pages))
+            states += [*earlier, fused[:-1]]
+            self._waiting[span.request_id] = fused[-1:].clone()
+        if (pairs := Batch.of(spans)).tokens:  # with one layer, keys and values need no attention
+            qkv, _ = self._enter(pairs.tokens, torch.cat(states))
+            cache.layers[0].store(
+                qkv, self.spec.rotary(pairs.indices), self._head_norms, self._ops.plan_slots(pairs.slots)
+            )
+
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        chains, states = Chains(queries, sampler), torch.cat([self._waiting[query.request_id] for query in queries])
+        for step, active in chains.steps():
+            tokens = zip(active, chains.previous_tokens(), strict=True)
+            batch = Batch.of(_row(queries[index], step, token) for index, token in tokens)
+            attention = PagedAttention(self._ops, batch, cache, self.spec.rotary(batch.indices), self.spec.stack.masks)
+            qkv, hidden = self._enter(batch.tokens, states[active])
+            hidden = self._output.add_to(hidden, attention(0, qkv, self._head_norms))
+            hidden = self._down.add_to(hidden, self._gate_up(hidden))
+            normed = self._ops.norm(hidden, self._final_norm)
+            states[active] = normed if self.spec.norm_output else hidden
+            chains.extend(self._vocabulary.head(normed), self._vocabulary.token_ids)
+        return chains.drafts()
+
+    def release(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
+
+    def _fuse(self, features: Tensor) -> Tensor:
+        if self._feature_norm:
+            features = self._ops.norm(features, self._feature_norm)
+        if self._tap_norms:
+            parts = zip(features.chunk(len(self.taps), dim=1), self._tap_norms, strict=True)
+            features = torch.cat([self._ops.norm(part.contiguous(), norm) for part, norm in parts], dim=1)
+        return self._fc(features)
+
+    def _enter(self, tokens: Sequence[int], states: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's [queries; keys; values], and its residual stream."""
+        embedded = self._ops.norm(self._vocabulary.embedding.rows(tokens), self._token_norm)
+        normed = self._ops.norm(states, self._state_norm)
+        return self._qkv(torch.cat([embedded, normed], dim=1)), normed if self.spec.norm_before_residual else states
+
+
+def _row(query: DraftQuery, step: int, token: int) -> Span:
+    entry = len(query.tokens) - 2 + step
+    return Span(query.request_id, [token], [CONTEXT], entry, entry, query.pages)

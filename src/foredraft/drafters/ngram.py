@@ -1,0 +1,45 @@
+"""Lookup: guess that the newest tokens go on as they did when they last appeared, in the prompt or the reply."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from foredraft.batch import Batch, Draft
+from foredraft.cache.kv import NO_CACHE, KVCache
+from foredraft.drafters.protocol import DraftQuery
+from foredraft.sampling.sampler import Sampler
+
+_MATCH_LENGTHS = (4, 3, 2)  # one token alone foretells too little to pay for the rows
+
+
+class NgramDrafter:
+    """Its guesses are certain, so it draws nothing."""
+
+    taps = ()
+    cache_shape = NO_CACHE
+
+    def __init__(self) -> None:
+        self._followers: defaultdict[int, dict[tuple[int, ...], int]] = defaultdict(dict)  # n-gram: index after it
+        self._num_indexed: dict[int, int] = {}
+
+    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+        """A query brings all the tokens."""
+
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        return [self._look_up(query) for query in queries]
+
+    def release(self, request_id: int) -> None:
+        self._followers.pop(request_id, None)
+        self._num_indexed.pop(request_id, None)
+
+    def _look_up(self, query: DraftQuery) -> Draft:
+        tokens, followers = query.tokens, self._followers[query.request_id]
+        for index in range(self._num_indexed.get(query.request_id, 0), len(tokens)):
+            followers.update({tuple(tokens[index - n : index]): index for n in _MATCH_LENGTHS if n <= index})
+        self._num_indexed[query.request_id] = len(tokens)
+        for length in _MATCH_LENGTHS:
+            if (start := followers.get(tuple(tokens[-length:]))) is not None:
+                period = len(tokens) - start  # a match that runs into the present goes on repeating
+                return Draft.chain([tokens[start + step % period] for step in range(query.max_tokens)])
+        return Draft()

@@ -1,0 +1,36 @@
+"""A drafter that never drafts, and keeps the target's states for training or for a replay."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from foredraft.batch import Batch, Draft
+from foredraft.cache.kv import NO_CACHE, KVCache
+from foredraft.drafters.protocol import DraftQuery
+from foredraft.sampling.sampler import Sampler
+
+
+class Recorder:
+    cache_shape = NO_CACHE
+
+    def __init__(self, taps: Sequence[int], dtype: torch.dtype) -> None:
+        self.taps = taps
+        self._dtype = dtype
+        self._states: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+        assert features is not None, "a recorder has taps"
+        for span, (start, end) in zip(rows.spans, itertools.pairwise(rows.row_starts), strict=True):
+            self._states[span.request_id].append(features[start:end].to(self._dtype))
+
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        return [Draft() for _ in queries]
+
+    def release(self, request_id: int) -> None:
+        """The states wait for `take`."""
+
+    def take(self, request_id: int) -> Tensor:
+        return torch.cat(self._states.pop(request_id))

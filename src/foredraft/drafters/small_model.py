@@ -1,0 +1,83 @@
+"""A smaller language model with the target's vocabulary, which drafts token by token."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from foredraft.batch import Batch, Draft, Span, chain_parents
+from foredraft.cache.kv import KVCache
+from foredraft.drafters.chains import Chains
+from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.spec import misfit
+from foredraft.models import configs
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import TargetSpec
+from foredraft.models.target import Target
+from foredraft.models.tokenizer import Tokenizer
+from foredraft.sampling.sampler import Sampler
+
+
+def check_vocabulary(checkpoint: Checkpoint, spec: TargetSpec, target: TargetSpec, tokenizer: Tokenizer) -> None:
+    """Models of one family may pad their tables differently, or add special tokens; an id must never change meaning."""
+    own, wanted = Tokenizer(checkpoint).spellings, tokenizer.spellings
+    with configs.reading_config(spec.name):
+        if different := [id for id in sorted(own.keys() & wanted.keys()) if own[id] != wanted[id]]:
+            id = different[0]
+            raise misfit(
+                target, f"its vocabulary differs: token {id} is {own[id]!r}, and the target's is {wanted[id]!r}"
+            )
+
+
+@dataclass
+class _Progress:
+    """Both lists start at the first cache entry that is not known to be right."""
+
+    unread: list[int] = field(default_factory=list)  # committed tokens
+    guessed: list[int] = field(default_factory=list)  # what the last proposal wrote there
+
+
+class SmallModelDrafter:
+    taps = ()
+
+    def __init__(self, checkpoint: Checkpoint, spec: TargetSpec, target: Target, precision: str = "auto") -> None:
+        self._model = Target(target.ops, checkpoint, spec, precision)
+        self._num_shared_tokens = min(spec.vocab_size, target.spec.vocab_size)
+        self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
+        self.cache_shape = self._model.cache_shape
+
+    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+        """Accepted guesses are in the cache already. One token more waits for the next proposal, to save a pass."""
+        spans = []
+        for span in rows.spans:
+            progress = self._progress[span.request_id]
+            unread = [*progress.unread, *span.tokens]
+            while unread and progress.guessed and unread[0] == progress.guessed.pop(0):
+                del unread[0]
+            if len(unread) > 1:
+                spans.append(self._span(span.request_id, unread, span.num_cached + len(span.tokens), span.pages))
+            self._progress[span.request_id] = _Progress(unread if len(unread) == 1 else [])
+        if spans:
+            self._model.forward(Batch.of(spans), cache)
+
+    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        chains = Chains(queries, sampler)
+        for step, active in chains.steps():
+            spans = []
+            for query, token in zip((queries[index] for index in active), chains.previous_tokens(), strict=True):
+                progress = self._progress[query.request_id]
+                tokens = [token] if step else [*progress.unread, token]
+                progress.guessed = progress.guessed + tokens if step else tokens
+                spans.append(self._span(query.request_id, tokens, len(query.tokens) + step, query.pages))
+            batch = Batch.of(spans)
+            hidden = self._model.forward(batch, cache).hidden[[end - 1 for end in batch.row_starts[1:]]]
+            chains.extend(self._model.logits(hidden)[:, : self._num_shared_tokens])
+        return chains.drafts()
+
+    def release(self, request_id: int) -> None:
+        self._progress.pop(request_id, None)
+
+    def _span(self, request_id: int, tokens: Sequence[int], end: int, pages: Sequence[int]) -> Span:
+        known = [token if token < self._num_shared_tokens else 0 for token in tokens]
+        return Span(request_id, known, chain_parents(len(known)), end - len(known), end - len(known), pages)

@@ -1,0 +1,61 @@
+"""A drafter's checked weights, and its way in from tokens and back out: its own tables, or the target's."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from foredraft.drafters.spec import FeatureSpec
+from foredraft.errors import DrafterMismatchError, TensorError
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.target import Target
+from foredraft.models.weights import Weights, require_memory
+from foredraft.sampling.noise import Ids
+
+TOKEN_OFFSETS = "d2t"
+
+_EMBEDDING = "embed_tokens.weight"
+_HEAD = "lm_head.weight"
+# Trainers' own tensors, and DSpark's estimate of acceptance, which a chain of fixed length has no use for.
+_UNUSED = ("t2d", "verifier_lm_head.", "verifier_norm.", "confidence_head.proj.")
+
+
+def open_weights(
+    checkpoint: Checkpoint, spec: FeatureSpec, precision: str, renamed: Mapping[str, str] | None = None
+) -> tuple[Weights, torch.dtype]:
+    weights = Weights(checkpoint, renamed)
+    rows = {_EMBEDDING: spec.vocab_size, _HEAD: spec.draft_vocab_size}
+    shapes = spec.tensor_shapes() | {name: (n, spec.stack.hidden_size) for name, n in rows.items() if name in weights}
+    weights.check(shapes, unchecked=lambda name: name == TOKEN_OFFSETS or name.startswith(_UNUSED))
+    dtype = weights.dtype_for(precision)
+    require_memory(checkpoint.name, shapes, dtype)
+    return weights, dtype
+
+
+class DraftVocabulary:
+    def __init__(self, name: str, spec: FeatureSpec, weights: Weights, target: Target, dtype: torch.dtype) -> None:
+        if spec.stack.hidden_size != target.spec.stack.hidden_size and not (_EMBEDDING in weights and _HEAD in weights):
+            raise DrafterMismatchError(f"{name} is not as wide as its target, so it needs {_EMBEDDING} and {_HEAD}")
+        ops = target.ops
+        self.embedding = ops.linear([weights.read(_EMBEDDING)], dtype) if _EMBEDDING in weights else target.embedding
+        self.token_ids = _token_ids(name, spec, weights)  # of the head's rows; None for the whole vocabulary
+        if _HEAD in weights:
+            self.head = ops.linear([weights.read(_HEAD)], dtype)
+        elif self.token_ids is not None:
+            self.head = ops.linear([target.head.rows(self.token_ids.tolist())], dtype)
+        else:
+            self.head = target.head
+
+
+def _token_ids(name: str, spec: FeatureSpec, weights: Weights) -> Ids | None:
+    if TOKEN_OFFSETS not in weights:
+        if spec.draft_vocab_size < spec.vocab_size:
+            raise TensorError(f"{name} lacks the tensor {TOKEN_OFFSETS}, which its draft_vocab_size calls for")
+        return None
+    offsets = weights.read(TOKEN_OFFSETS)
+    if offsets.shape != (spec.draft_vocab_size,) or offsets.dtype not in (torch.int64, torch.int32):
+        raise TensorError(f"{TOKEN_OFFSETS} of {name} must hold {spec.draft_vocab_size} integers")
+    ids: Ids = (offsets + torch.arange(len(offsets))).numpy()
+    if ids.min() < 0 or ids.max() >= spec.vocab_size or len(np.unique(ids)) < len(ids):
+        raise TensorError(f"{TOKEN_OFFSETS} of {name} must lead to distinct tokens; it holds offsets, not ids")
+    return ids

@@ -1,0 +1,31 @@
+"""Verification hides a broken drafter, so the engine watches its accept length."""
+
+import logging
+
+_log = logging.getLogger(__name__)
+
+POOR_ACCEPT_LENGTH = 1.1
+
+_MIN_STEPS = 100
+_MAX_TEMPERATURE = 1.0  # above it, even a good drafter is seldom right
+
+
+class DraftHealth:
+    def __init__(self) -> None:
+        self._num_steps = self._num_tokens = 0
+        self._warned = False
+
+    def record(self, num_tokens: int, temperature: float) -> None:
+        """Count a step that carried a draft."""
+        if self._warned or temperature > _MAX_TEMPERATURE:
+            return
+        self._num_steps += 1
+        self._num_tokens += num_tokens
+        if self._num_steps >= _MIN_STEPS and self._num_tokens < POOR_ACCEPT_LENGTH * self._num_steps:
+            self._warned = True
+            _log.warning(
+                "the accept length is %.2f over %d drafted steps, so drafting only slows decoding; "
+                "`foredraft doctor` with the same model and drafter looks for the cause",
+                self._num_tokens / self._num_steps,
+                self._num_steps,
+            )

@@ -1,0 +1,12 @@
+"""Dense ERNIE 4.5: Llama with interleaved RoPE."""
+
+from dataclasses import replace
+
+from foredraft.layers.attention import Mask
+from foredraft.layers.stack import ATTENTION, MLP, StackShape
+from foredraft.models.configs import Config, stack_shape
+
+
+def describe(config: Config) -> StackShape:
+    shape = stack_shape(config, [Mask()] * config.num_hidden_layers, biased=ATTENTION + MLP if config.use_bias else ())
+    return replace(shape, interleaved=True)

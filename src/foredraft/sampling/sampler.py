@@ -1,0 +1,102 @@
+"""The one place where tokens are drawn, for the target and for every drafter. It alone chooses streams."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from foredraft.sampling import noise, processing
+from foredraft.sampling.draw import Draw
+from foredraft.sampling.noise import Floats, Ids, Keys, Stream
+
+_SPARSE_SHARE = 0.125  # of columns left after the cuts, below which noise is made for those alone
+
+
+class Sampler:
+    """Logits are [draws, columns]. Columns are token ids, unless `token_ids` names them, for all rows or for each."""
+
+    def __init__(self, vocab_size: int, *, coupled: bool) -> None:
+        self.vocab_size = vocab_size
+        self.coupled = coupled
+        # With the target's noise, a drafter guesses the target's very draw. Under the ratio rule that would be a bias.
+        self._proposal_stream = Stream.TARGET if coupled else Stream.PROPOSAL
+
+    def choose(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        """The target's tokens, as plain decoding draws them."""
+        return self._race(self._processed(logits, draws, None), draws, Stream.TARGET, None)
+
+    def propose(
+        self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None = None
+    ) -> tuple[list[int], Floats | None]:
+        """A drafter's tokens. For the ratio rule, also the distributions that they came from: [draws, vocab_size]."""
+        processed = self._processed(logits, draws, token_ids)
+        tokens = self._race(processed, draws, self._proposal_stream, token_ids)
+        if self.coupled:
+            return tokens, None
+        spread = np.zeros((len(draws), self.vocab_size), dtype=np.float32)
+        columns = np.arange(logits.shape[1]) if token_ids is None else token_ids
+        spread[np.arange(len(draws))[:, None], columns] = _distributions(processed, draws)
+        return tokens, spread
+
+    def judge(self, logits: Floats, draws: Sequence[Draw], proposals: Sequence[int], draft_probs: Floats) -> list[int]:
+        """The ratio rule: keep a proposal with probability target / draft, or else draw from what the draft lacked."""
+        target_probs = _distributions(self._processed(logits, draws, None), draws)
+        tokens, rows = np.array(proposals), np.arange(len(draws))
+        chances = noise.uniform(_keys(draws, Stream.ACCEPT), np.zeros(1, dtype=np.int64))
+        rejected = np.flatnonzero(chances * draft_probs[rows, tokens] >= target_probs[rows, tokens])
+        if len(rejected):
+            residual = np.maximum(target_probs[rejected] - draft_probs[rejected], 0)
+            # Where the two distributions differ only by rounding, nothing may be left.
+            residual = np.where(residual.any(1, keepdims=True), residual, target_probs[rejected])
+            with np.errstate(divide="ignore"):
+                tokens[rejected] = self._race(
+                    np.log(residual), [draws[i] for i in rejected.tolist()], Stream.REPLACEMENT, None
+                )
+        return list(tokens.tolist())
+
+    def _processed(self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None) -> Floats:
+        processed = logits.copy()
+        groups = defaultdict(list)
+        for row, draw in enumerate(draws):
+            if draw.rules.adjusts:
+                processing.adjust(
+                    processed[row], draw, token_ids if token_ids is None or token_ids.ndim == 1 else token_ids[row]
+                )
+            groups[draw.rules.shaping].append(row)
+        for shaping, rows in groups.items():
+            if shaping[0] > 0:
+                processed[rows] = processing.shape(processed[rows], *shaping)
+        return processed
+
+    def _race(self, processed: Floats, draws: Sequence[Draw], stream: Stream, token_ids: Ids | None) -> list[int]:
+        """The Gumbel-max draw. Noise follows the token id and not the column, so every vocabulary shares it."""
+        ids = np.arange(processed.shape[1]) if token_ids is None else token_ids
+        columns = processed.argmax(1)
+        if rows := _sampled_rows(draws):
+            scores, keys = processed[rows], _keys([draws[row] for row in rows], stream)
+            own_ids = ids if ids.ndim == 1 else ids[rows]
+            kept = scores > -np.inf
+            if np.count_nonzero(kept) < _SPARSE_SHARE * kept.size:
+                row, column = np.divmod(np.flatnonzero(kept), kept.shape[1])
+                scores[row, column] += noise.gumbel(keys[row], np.broadcast_to(own_ids, kept.shape)[row, column])
+            else:
+                scores += noise.gumbel(keys[:, None], own_ids)
+            columns[rows] = scores.argmax(1)
+        return list((ids[columns] if ids.ndim == 1 else ids[np.arange(len(ids)), columns]).tolist())
+
+
+def _sampled_rows(draws: Sequence[Draw]) -> list[int]:
+    return [row for row, draw in enumerate(draws) if draw.rules.params.temperature > 0]
+
+
+def _keys(draws: Sequence[Draw], stream: Stream) -> Keys:
+    return noise.keys([draw.rules.seed for draw in draws], stream, [draw.token_index for draw in draws])
+
+
+def _distributions(processed: Floats, draws: Sequence[Draw]) -> Floats:
+    """A greedy row has all of its mass on its best column."""
+    distributions = np.zeros_like(processed)
+    distributions[np.arange(len(draws)), processed.argmax(1)] = 1
+    if rows := _sampled_rows(draws):
+        distributions[rows] = processing.probabilities(processed[rows])
+    return distributions

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+from foredraft.config import EngineConfig
+from foredraft.doctor.examination import compare
+from foredraft.doctor.suspects import suspects
+from foredraft.drafters.selection import BUNDLED_FOLDER
+from foredraft.engine.loading import load, load_target
+from foredraft.engine.probe import PROMPTS, Acceptance, Probe
+from foredraft.engine.prompts import encode_conversation
+from tests.support import tiny
+from tests.support.engines import complete, greedy
+
+
+def test_a_gain_is_clear_only_if_it_is_large_enough_and_steady_over_replies():
+    def with_extra(*extras):
+        return Acceptance([[1] * (100 - extra) + [2] * extra for extra in extras])
+
+    configured = with_extra(0, 0, 0, 0)
+    assert compare(with_extra(4, 5, 3, 4), configured) == (0.02, True)
+    assert compare(with_extra(16, 0, 0, 0), configured) == (0.02, False)
+    assert compare(with_extra(1, 1, 1, 1), configured) == (0.005, False)
+    assert compare(configured, configured) == (0, False)
+
+
+def test_accept_length_walks_the_anchors_and_skips_steps_without_a_draft():
+    assert Acceptance([[2, 0, 0, None, 0, 1], [None]]).accept_length == (3 + 1 + 1) / 3
+
+
+@pytest.mark.parametrize("method", ["dflash", "eagle3", "model"])
+def test_a_replay_gives_the_accept_length_that_the_engine_gets(tiny_llama, tiny_family, tmp_path, method):
+    # With few tokens to choose from, a random drafter is often right.
+    head = tiny.target().lm_head.weight.detach().clone()
+    head[4:] = 0
+    model = tiny.edited_copy(tiny_llama, tmp_path / "target", tensors={"lm_head.weight": head})
+    drafter = tiny_family[method]
+    if method == "dflash":
+        drafter = tiny.save_drafter(tmp_path / "drafter", tiny.drafter(is_causal=True))
+    else:
+        own = load_file(drafter / "model.safetensors")["lm_head.weight"]
+        own[4:] = 0
+        drafter = tiny.edited_copy(drafter, tmp_path / "drafter", tensors={"lm_head.weight": own})
+    loaded = load(EngineConfig(model=model, drafter=drafter))
+    engine = loaded.engine()
+    prompts = [encode_conversation(engine, [{"role": "user", "content": text}])[-128:] for text in PROMPTS[:6]]
+    completions = complete(engine, prompts, greedy(30))
+    served = sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
+    probe = Probe(loaded.target, loaded.tokenizer, loaded.limits(), loaded.drafter.taps, 6, 30)
+    assert probe.measure(loaded.drafter, 3).accept_length == served > 1.03
+
+
+@pytest.mark.parametrize(
+    ("method", "fixes"),
+    [
+        ("dspark", ["aux_hidden_state_layer_ids to [2, 0]", "sample_from_anchor to false"]),
+        ("eagle3", ["transformer_layer_config.rope_parameters.rope_theta to 10000 ", "ids to [4, 1, 3]"]),
+        (None, ["dflash_config.target_layer_ids to [3, 1]", "is_causal to true", "--draft-rope interleaved"]),
+    ],
+)
+def test_every_suspect_is_a_real_change_named_in_the_checkpoints_own_terms(
+    tiny_llama, tiny_drafter, tiny_family, method, fixes
+):
+    loaded, selected = load_target(EngineConfig(model=tiny_llama, drafter=tiny_family.get(method, tiny_drafter)))
+    found = list(suspects(selected.features, "split-half", loaded.target.spec))
+    assert all(any(fix in suspect.fix for suspect in found) for fix in fixes)
+
+    def traits(spec, layout):
+        return layout, spec.rotary.base, spec.taps, getattr(spec, "sample_from_anchor", None), spec.stack.masks
+
+    distinct = {traits(selected.features.spec, "split-half"), *(traits(s.drafter.spec, s.layout) for s in found)}
+    assert len(distinct) == len(found) + 1
+
+
+def test_a_drafter_that_is_never_right_is_a_fault(foredraft, pair):
+    status, out, _ = foredraft("doctor", *pair)
+    assert status == 1
+    assert all(text in out for text in ("as configured", "RoPE base", "Fault: the accept length is only 1.0"))
+
+
+def test_a_perfect_drafter_is_healthy(foredraft, tiny_llama):
+    status, out, _ = foredraft("doctor", "--model", tiny_llama, "--drafter", tiny_llama, "--json")
+    assert (status, json.loads(out)["healthy"]) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "named"),
+    [({"vocab_size": 300}, {}, "vocab_size is 300"), ({}, {"norm.weight": None}, "lacks the tensor norm.weight")],
+)
+def test_a_misfit_is_a_named_fault(foredraft, tiny_llama, tiny_drafter, tmp_path, config, tensors, named):
+    drafter = tiny.edited_copy(tiny_drafter, tmp_path, config, tensors)
+    status, out, _ = foredraft("doctor", "--model", tiny_llama, "--drafter", drafter, "--json")
+    assert status == 1
+    assert named in json.loads(out)["fault"]
+
+
+def test_what_cannot_be_examined_is_a_users_mistake(foredraft, tiny_llama, tiny_drafter, tmp_path):
+    broken_target = tiny.edited_copy(tiny_llama, tmp_path, tensors={"model.norm.weight": None})
+    for model, drafter in ((tiny_llama, "none"), (tiny_llama, tmp_path / "nowhere"), (broken_target, tiny_drafter)):
+        assert foredraft("doctor", "--model", model, "--drafter", drafter).status == 2
+
+
+@pytest.mark.real_model
+def test_the_bundled_drafter_is_healthy(foredraft):
+    status, out, _ = foredraft("doctor", "--json")
+    assert (status, json.loads(out)["fault"]) == (0, None)
+
+
+@pytest.mark.real_model
+def test_a_planted_mistake_is_named(foredraft, tmp_path):
+    drafter = tiny.edited_copy(BUNDLED_FOLDER, tmp_path, {"is_neox_style": False})
+    status, out, _ = foredraft("doctor", "--drafter", drafter)
+    assert status == 1
+    assert "pass --draft-rope split-half" in out

@@ -1,0 +1,46 @@
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from foredraft.drafters.layout import resolve_layout
+from tests.support import tiny
+from tests.support.proposals import ragged_run
+
+
+@pytest.mark.parametrize(
+    ("option", "keys", "target_is_interleaved", "scores", "name", "source"),
+    [
+        ("split-half", {"is_neox_style": False}, True, None, "split-half", "--draft-rope"),
+        ("auto", {"is_neox_style": True}, True, None, "split-half", "is_neox_style"),
+        ("auto", {"rope_is_neox_style": False}, False, None, "interleaved", "rope_is_neox_style"),
+        ("auto", {}, False, None, "split-half", "the default"),
+        (
+            "auto",
+            {},
+            True,
+            {"split-half": 7.78, "interleaved": 1.03},
+            "split-half",
+            "interleaved 1.03, split-half 7.78",
+        ),
+        ("auto", {}, True, {"split-half": 3.95, "interleaved": 4.03}, "interleaved", "a probe"),
+        ("auto", {}, True, {"split-half": 2.0, "interleaved": 2.0}, "interleaved", "a probe"),
+    ],
+)
+def test_the_rule(option, keys, target_is_interleaved, scores, name, source, caplog):
+    caplog.set_level(logging.INFO, "foredraft")
+    assert resolve_layout(option, keys, target_is_interleaved, lambda layout: scores[layout]).name == name
+    assert f"is {name}, from" in caplog.text
+    assert source in caplog.text
+
+
+@pytest.mark.parametrize("method", ["dflash", "dflash2", "eagle3"])
+def test_an_interleaved_drafter_is_the_same_function_as_its_split_half_twin(tiny_llama, tiny_family, tmp_path, method):
+    tensors = tiny.interleaved(load_file(tiny_family[method] / "model.safetensors"), 16)
+    twin = tiny.edited_copy(tiny_family[method], tmp_path, {"is_neox_style": False}, tensors)
+    runs = [ragged_run(tiny_llama, tiny_family[method], 3), ragged_run(tiny_llama, twin, 3)]
+    runs.append(ragged_run(tiny_llama, twin, 3, draft_rope="split-half"))
+    original, declared, overridden = (torch.cat([logits for _, logits, _ in records]) for records in runs)
+    assert torch.equal(declared, original)
+    assert not torch.allclose(overridden, original, atol=0.1)

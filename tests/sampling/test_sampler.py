@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from foredraft import SamplingParams
+from foredraft.sampling import noise
+from foredraft.sampling.draw import Draw, Rules
+from foredraft.sampling.noise import Stream
+from foredraft.sampling.sampler import Sampler
+
+VOCAB = 300
+any_params = st.builds(
+    SamplingParams,
+    temperature=st.sampled_from([0.3, 1.0, 2.5]),
+    top_k=st.sampled_from([0, 1, 7, 1000]),
+    top_p=st.sampled_from([1.0, 0.9, 0.3, 1e-9]),
+    min_p=st.sampled_from([0.0, 0.1, 1.0]),
+    presence_penalty=st.sampled_from([0.0, 1.5]),
+    frequency_penalty=st.sampled_from([0.0, -0.7]),
+    repetition_penalty=st.sampled_from([1.0, 1.8]),
+    logit_bias=st.sampled_from([None, {3: 4.0, 8: -100.0}]),
+    min_tokens=st.sampled_from([0, 5, 6]),
+    seed=st.integers(-(2**63), 2**64 - 1),
+)
+
+
+def random_logits(rows, seed):
+    return np.random.default_rng(seed).normal(0, 2, (rows, VOCAB)).astype(np.float32)
+
+
+def draw_with(params):
+    return Draw(Rules(params, 2, end_tokens={3, 11}), committed=[1, 2, 5, 5], drafted=[5, 2, 9])
+
+
+def reference_probs(logits, params):
+    """For `draw_with`'s tokens, by transformers' processors where it has them."""
+    scores = torch.tensor(logits)
+    for token, bias in (params.logit_bias or {}).items():
+        scores[0, token] += bias
+    scores = RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(torch.tensor([[1, 2, 5, 9]]), scores)
+    for token, count in ((5, 3), (2, 1), (9, 1)):
+        scores[0, token] -= params.presence_penalty + count * params.frequency_penalty
+    if params.min_tokens > 5:
+        scores[0, [3, 11]] = -torch.inf
+    for warper in (
+        TemperatureLogitsWarper(params.temperature),
+        TopKLogitsWarper(params.top_k or VOCAB),
+        TopPLogitsWarper(params.top_p),
+        MinPLogitsWarper(params.min_p),
+    ):
+        scores = warper(None, scores)
+    return scores.softmax(-1).numpy()
+
+
+@settings(max_examples=200)
+@given(any_params, st.integers(0, 999), st.booleans())
+def test_a_proposal_comes_from_the_distribution_that_was_asked_for(params, seed, reduced):
+    logits = random_logits(1, seed)
+    ids = np.random.default_rng(seed).permutation(np.arange(1, VOCAB, 2)) if reduced else None
+    (token,), probs = Sampler(VOCAB, coupled=False).propose(
+        logits[:, ids] if reduced else logits, [draw_with(params)], ids
+    )
+    if reduced:
+        logits[:, ::2] = -np.inf
+    np.testing.assert_allclose(probs, reference_probs(logits, params), atol=1e-5)
+    assert probs[0, token] > 0
+
+
+@given(st.lists(any_params | st.just(SamplingParams(temperature=0)), min_size=2, max_size=8), st.integers(0, 999))
+def test_a_draw_depends_on_no_other_row(each, seed):
+    logits, draws, sampler = (
+        random_logits(2 * len(each), seed),
+        [*map(draw_with, each * 2)],
+        Sampler(VOCAB, coupled=False),
+    )
+    tokens, probs = sampler.propose(logits, draws)
+    for row, draw in enumerate(draws):
+        (token,), alone = sampler.propose(logits[row : row + 1], [draw])
+        assert token == tokens[row]
+        assert np.array_equal(alone[0], probs[row])
+
+
+@given(any_params, st.integers(0, 999))
+def test_a_coupled_drafter_with_the_targets_logits_guesses_its_draw_in_any_column_order(params, seed):
+    logits, sampler, order = (
+        random_logits(1, seed),
+        Sampler(VOCAB, coupled=True),
+        np.random.default_rng(seed).permutation(VOCAB),
+    )
+    draws = [draw_with(params)]
+    assert sampler.propose(logits[:, order].copy(), draws, order[None])[0] == sampler.choose(logits, draws)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "options", [{"temperature": 1e-300}, {"top_p": 1e-300}, {"temperature": 1e300, "top_k": 1}, {"min_p": 1}]
+)
+def test_extreme_options_give_the_best_token(options):
+    logits = random_logits(1, 0)
+    assert Sampler(VOCAB, coupled=True).choose(logits, [draw_with(SamplingParams(**options))]) == [logits.argmax()]
+
+
+def test_the_generator_is_splitmix64():
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert noise._output(np.array([1234567], dtype=np.uint64), np.arange(3)).tolist() == published
+
+
+def test_noise_is_gumbel_and_independent_along_every_part_of_its_key():
+    def values(seed=0, stream=Stream.TARGET, index=0, token=0):
+        keys = noise.keys(range(seed, seed + 400), stream, [index] * 400)
+        return noise.gumbel(keys[:, None], np.arange(token, token + 500)).ravel()
+
+    assert stats.kstest(values(), "gumbel_r").pvalue > 0.001
+    neighbours = [values(seed=1), values(index=1), values(token=1), values(index=1, token=-1)]
+    correlations = np.corrcoef([*(values(stream=stream) for stream in Stream), *neighbours])
+    assert np.abs(correlations - np.eye(8)).max() < 0.01

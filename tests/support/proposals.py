@@ -1,0 +1,67 @@
+"""Catches the logits that a drafter hands to the sampler, in a run that has every awkward case of batching."""
+
+from collections import defaultdict
+
+import torch
+
+from foredraft.batch import Draft
+from foredraft.config import EngineConfig
+from foredraft.engine.loading import load
+from foredraft.sampling.sampler import Sampler
+from tests.support import tiny
+from tests.support.engines import complete, drain, engine_with, greedy
+
+
+class ListeningSampler(Sampler):
+    def __init__(self):
+        super().__init__(tiny.VOCAB_SIZE, coupled=True)
+        self.rows = defaultdict(list)
+
+    def propose(self, logits, draws, token_ids=None):
+        spread = torch.full((len(draws), self.vocab_size), -torch.inf)
+        columns = torch.arange(logits.shape[1]) if token_ids is None else torch.from_numpy(token_ids)
+        spread[torch.arange(len(draws))[:, None], columns] = torch.from_numpy(logits)
+        for draw, row in zip(draws, spread, strict=True):
+            assert draw.token_index == len(draw.committed) + len(self.rows[draw.rules])
+            self.rows[draw.rules].append(row)
+        return super().propose(logits, draws, token_ids)
+
+
+class Spy:
+    """Records a real drafter's work, but drafts the truth up to a varying point, so that accepted counts differ."""
+
+    def __init__(self, drafter, truths):
+        self.drafter, self.truths, self.records, self.batch_sizes = drafter, truths, [], set()
+
+    def __getattr__(self, name):
+        return getattr(self.drafter, name)
+
+    def propose(self, queries, cache, sampler):
+        listener, drafts = ListeningSampler(), []
+        self.batch_sizes.add(len(queries))
+        for query, own in zip(queries, self.drafter.propose(queries, cache, listener), strict=True):
+            self.records.append((list(query.tokens), torch.stack(listener.rows[query.rules]), list(own.tokens)))
+            truth = self.truths[query.request_id][len(query.tokens) :][: query.max_tokens]
+            num_right = len(self.records) * 11 % (query.max_tokens + 1)
+            drafts.append(Draft.chain(truth[:num_right] + [tiny.other_than(token) for token in truth[num_right:]]))
+        return drafts
+
+
+def ragged_run(target_folder, drafter_folder, draft_tokens, **options):
+    """Requests join late, leave early, cross page edges and draft while others are still in prefill.
+
+    Returns each proposal: the tokens before it, its logits over the target's vocabulary, and its tokens.
+    """
+    loaded = load(EngineConfig(model=target_folder, drafter=drafter_folder, draft_tokens=draft_tokens, **options))
+    prompts = [tiny.random_tokens(length, seed=length) for length in (1, 29, 60, 95, 31)]
+    params = [greedy(count, ignore_eos=True) for count in (45, 12, 40, 25, 30)]
+    plain = engine_with(loaded)
+    truths = [prompt + complete(plain, [prompt], p)[0].token_ids for prompt, p in zip(prompts, params, strict=True)]
+    spy = Spy(loaded.drafter, truths)
+    engine = engine_with(loaded, spy, draft_tokens, max_num_seqs=3, max_num_batched_tokens=3 * draft_tokens + 9)
+    replies = list(map(engine.submit, prompts, params))
+    drain(engine)
+    assert [reply.request.tokens for reply in replies] == truths
+    assert max(spy.batch_sizes) > 1
+    assert len(spy.records) > 15
+    return spy.records

@@ -1,0 +1,122 @@
+"""SmolLM2's real weights, with the bundled drafter and with the others."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file
+
+from foredraft import SamplingParams
+from foredraft.bench.prompt_sets import prompt_sets
+from foredraft.config import DEFAULT_MODEL, EngineConfig
+from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafter
+from foredraft.engine.loading import load
+from foredraft.engine.prompts import encode_prompts
+from foredraft.models.checkpoint import Checkpoint
+from tests.support import families, tiny
+from tests.support.engines import SMOLLM2_135M, complete, drain, engine_with, greedy
+
+MEASURE_MEMORY = """
+import json, psutil
+from foredraft import LLM, SamplingParams
+
+llm, most = LLM(), 0
+for delta in llm.stream([{"role": "user", "content": "Tell a story."}], SamplingParams(temperature=0, max_tokens=40)):
+    most = max(most, psutil.Process().memory_info().rss)
+print(json.dumps([most, delta.completion.accept_length]))
+"""
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    return load(EngineConfig(drafter="bundled"))
+
+
+def run(loaded, num_prompts, max_tokens, draft_tokens, batch_size):
+    engine = engine_with(loaded, loaded.drafter if draft_tokens else None, draft_tokens, max_num_seqs=batch_size)
+    ((_, prompts),) = prompt_sets(["gsm8k"], num_prompts)
+    completions = complete(engine, encode_prompts(engine, prompts), greedy(max_tokens))
+    return [completion.token_ids for completion in completions], [completion.steps for completion in completions]
+
+
+def bundled_bytes():
+    return sum(path.stat().st_size for path in BUNDLED_FOLDER.iterdir())
+
+
+def test_the_bundled_drafter_is_at_most_32_mb():
+    assert 1e6 < bundled_bytes() <= 32e6
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(("draft_tokens", "num_prompts", "batch_sizes"), [(5, 32, (1, 4, 8, 16, 32)), (15, 4, (1, 4))])
+def test_tokens_are_plain_decodings_and_steps_do_not_depend_on_the_batch(
+    loaded, draft_tokens, num_prompts, batch_sizes
+):
+    plain, plain_steps = run(loaded, num_prompts, 24, 0, num_prompts)
+    runs = [run(loaded, num_prompts, 24, draft_tokens, batch_size) for batch_size in batch_sizes]
+    steps = runs[0][1]
+    assert runs == [(plain, steps)] * len(batch_sizes)
+    assert sum(plain_steps) / sum(steps) > 1.6
+
+
+@pytest.mark.real_model
+def test_resident_memory_is_the_weights_the_pages_and_at_most_600_mb():
+    process = subprocess.run([sys.executable, "-c", MEASURE_MEMORY], capture_output=True, text=True, check=True)
+    resident, accept_length = json.loads(process.stdout)
+    target_bytes, page_bytes = 361_821_120 * 2, 32 * 32 * 5 * 64 * 2 * 2
+    assert target_bytes < resident < target_bytes + bundled_bytes() + 3 * page_bytes + 600e6
+    assert accept_length > 1
+
+
+def with_drafter(loaded, drafter, **options):
+    config = replace(loaded.config, drafter=drafter, **options)
+    return replace(loaded, config=config).with_drafter(select_drafter(config, loaded.target.spec))
+
+
+def assert_seeded_output_is_plain(loaded, drafters):
+    prompts = [loaded.tokenizer.encode(text) for text in ("One, two, one, two, one,", "def add(a, b):", "The sea")]
+    each = [
+        SamplingParams(max_tokens=20, temperature=0.7, seed=1),
+        SamplingParams(max_tokens=14, top_p=0.9, top_k=40, seed=2, frequency_penalty=0.5),
+        greedy(9),
+    ]
+
+    def run_all(engine):
+        replies = list(map(engine.submit, prompts, each))
+        drain(engine)
+        return [reply.token_ids for reply in replies]
+
+    plain = run_all(engine_with(loaded, max_num_seqs=1))
+    for name in drafters:
+        drafter = with_drafter(loaded, name).drafter
+        assert [run_all(engine_with(loaded, drafter, 3, max_num_seqs=size)) for size in (1, 3)] == [plain, plain]
+
+
+@pytest.mark.real_model
+def test_seeded_output_is_plain_decodings_with_real_drafters(loaded):
+    assert_seeded_output_is_plain(loaded, ["bundled", "ngram", SMOLLM2_135M])
+
+
+@pytest.mark.real_model
+def test_seeded_output_is_plain_decodings_with_random_drafters_of_the_other_methods(tmp_path):
+    family = families.save_family(tmp_path, 49152, hidden_size=576, num_hidden_layers=1)
+    small = load(EngineConfig(model=SMOLLM2_135M, drafter="none"))
+    assert_seeded_output_is_plain(small, [family[method] for method in ("dflash2", "dspark", "eagle3")])
+
+
+@pytest.mark.real_model
+def test_on_an_interleaved_twin_each_drafter_gets_its_own_layout_and_its_whole_accept_length(loaded, tmp_path):
+    original = Checkpoint(DEFAULT_MODEL).folder
+    ernie = {"architectures": ["Ernie4_5ForCausalLM"], "model_type": "ernie4_5", "head_dim": 64}
+    tensors = tiny.interleaved(load_file(original / "model.safetensors"), 64)
+    twin = load(EngineConfig(model=tiny.edited_copy(original, tmp_path / "twin", ernie, tensors), drafter="none"))
+    expected = run(loaded, 3, 40, 3, 3)
+    reordered = tiny.interleaved(load_file(BUNDLED_FOLDER / "model.safetensors"), 64)
+    for layout, tensors in (("split-half", {}), ("interleaved", reordered)):
+        folder = tiny.edited_copy(BUNDLED_FOLDER, tmp_path / layout, {"is_neox_style": None}, tensors)
+        pair = with_drafter(twin, folder)
+        assert (pair.layout.name, "probe" in pair.layout.source) == (layout, True)
+        assert run(pair, 3, 40, 3, 3) == expected
+    assert sum(run(with_drafter(twin, folder, draft_rope="split-half"), 3, 40, 3, 3)[1]) > 1.2 * sum(expected[1])
