@@ -4,10 +4,11 @@ import json
 import math
 import shutil
 
+import httpx2
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from foredraft import LLM, ForedraftError
 from foredraft.models import weights
@@ -100,6 +101,19 @@ def test_an_unreachable_hub(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     with pytest.raises(ForedraftError, match=r"nobody/nothing is not a folder.*\(No connection"):
         LLM("nobody/nothing")
+
+
+def test_a_mirrors_bare_404_means_that_the_file_does_not_exist(tiny_llama, monkeypatch):
+    def mirror(name, filename, revision=None):
+        if (tiny_llama / filename).exists():
+            return str(tiny_llama / filename)
+        response = httpx2.Response(404, request=httpx2.Request("HEAD", filename))
+        raise LocalEntryNotFoundError("An error happened.") from HfHubHTTPError("Not Found", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mirror)
+    checkpoint = Checkpoint("nobody/nothing")
+    assert checkpoint.find("special_tokens_map.json") is None
+    assert str(checkpoint.lacking("special_tokens_map.json", "it has none")) == "it has none"
 
 
 def test_a_model_too_big_is_refused_from_its_config_alone(monkeypatch):

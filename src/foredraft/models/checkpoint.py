@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,9 @@ class Checkpoint:
         except hub_errors.RepositoryNotFoundError as error:
             raise self._not_found() from error
         except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
+            cause = error.__cause__
+            if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND:
+                return None  # a mirror's 404 lacks the hub's error header, and the client takes it for an outage
             if self._was_cached and isinstance(error, hub_errors.LocalEntryNotFoundError):
                 self._unreachable.add(filename)  # it may not exist at all, so only its user can tell if this matters
                 return None
