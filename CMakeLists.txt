@@ -7,7 +7,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/isa_portable.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/isa_portable.cpp csrc/race.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 # Left to itself, the compiler may fuse a multiply and an add in one tile size and not in another.

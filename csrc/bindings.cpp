@@ -232,6 +232,21 @@ class Kernels {
   int threads_;
 };
 
+using Keys = nb::ndarray<const std::uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using TokenIds = nb::ndarray<const Index, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+Indices race_rows(Rows scores, TokenIds token_ids, Keys keys) {
+  const Index rows = extent(scores, 0), count = extent(scores, 1);
+  const bool shared = extent(token_ids, 0) == 1;
+  require(extent(keys, 0) == rows && extent(token_ids, 1) == count && (shared || extent(token_ids, 0) == rows),
+          "each row needs a key, and each column a token id");
+  nb::gil_scoped_release released;
+  Indices winners(rows);
+  for (Index row = 0; row < rows; ++row)
+    winners[row] = race(scores.data() + row * count, token_ids.data() + (shared ? 0 : row * count), count, keys(row));
+  return winners;
+}
+
 }  // namespace
 }  // namespace foredraft
 
@@ -240,6 +255,7 @@ NB_MODULE(_native, module) {
   using namespace foredraft;
   nb::set_leak_warnings(false);  // a model that is still referenced at exit is no leak
   module.def("supports", [](const std::string& isa) { return table_for(isa) != nullptr; });
+  module.def("race", race_rows);
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<Stored, Index, bool, std::optional<Floats>, std::optional<Floats>, float>(),
            "panels"_a.noconvert(), "width"_a, "gated"_a, "bias"_a.noconvert().none(), "norm"_a.noconvert().none(),

@@ -86,4 +86,7 @@ struct KernelTable {
 
 extern const KernelTable kPortable, kAvx2, kAvx512;
 
+// The column whose score is highest with its token's noise added. It is the same on every instruction set.
+Index race(const float* scores, const Index* token_ids, Index count, std::uint64_t key);
+
 }  // namespace foredraft

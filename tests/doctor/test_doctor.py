@@ -4,12 +4,15 @@ import pytest
 from safetensors.torch import load_file
 
 from foredraft.config import EngineConfig
-from foredraft.doctor.examination import compare
+from foredraft.doctor import examination
+from foredraft.doctor.examination import compare, examine
 from foredraft.doctor.suspects import suspects
-from foredraft.drafters.selection import BUNDLED_FOLDER
+from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafter
 from foredraft.engine.loading import load, load_target
 from foredraft.engine.probe import PROMPTS, Acceptance, Probe
 from foredraft.engine.prompts import encode_conversation
+from foredraft.models.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.engines import complete, greedy
 
@@ -73,6 +76,15 @@ def test_every_suspect_is_a_real_change_named_in_the_checkpoints_own_terms(
     assert len(distinct) == len(found) + 1
 
 
+def test_fixes_follow_nested_keys_and_mixed_layers(tiny_llama, tmp_path):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
+    folder = tiny.save_drafter(tmp_path, tiny.drafter({"is_neox_style": False}, is_causal=False, **layers))
+    loaded, selected = load_target(EngineConfig(model=tiny_llama, drafter=folder))
+    found = {suspect.value: suspect for suspect in suspects(selected.features, "interleaved", loaded.target.spec)}
+    assert "set dflash_config.is_neox_style to true" in found["split-half"].fix
+    assert [mask.causal for mask in found["causal in sliding layers"].drafter.spec.stack.masks] == [True, False]
+
+
 def test_a_drafter_that_is_never_right_is_a_fault(foredraft, pair):
     status, out, _ = foredraft("doctor", *pair)
     assert status == 1
@@ -99,6 +111,7 @@ def test_what_cannot_be_examined_is_a_users_mistake(foredraft, tiny_llama, tiny_
     broken_target = tiny.edited_copy(tiny_llama, tmp_path, tensors={"model.norm.weight": None})
     for model, drafter in ((tiny_llama, "none"), (tiny_llama, tmp_path / "nowhere"), (broken_target, tiny_drafter)):
         assert foredraft("doctor", "--model", model, "--drafter", drafter).status == 2
+    assert foredraft("doctor", "--model", tiny_llama, "--drafter", tiny_llama, "--max-model-len", 2).status == 2
 
 
 @pytest.mark.real_model
@@ -107,9 +120,36 @@ def test_the_bundled_drafter_is_healthy(foredraft):
     assert (status, json.loads(out)["fault"]) == (0, None)
 
 
+@pytest.fixture(scope="module")
+def default_target():
+    return load_target(EngineConfig(drafter="none"))[0]
+
+
+@pytest.fixture(scope="module")
+def shared_probe(default_target):
+    """The target's replies are the same for every drafter, so they are written once, with all the taps in reach."""
+    taps = [*range(5), *range(18, 23), *range(29, 33)]
+    probe = Probe(default_target.target, default_target.tokenizer, default_target.limits(), taps, len(PROMPTS), 96)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(examination, "Probe", lambda *arguments: probe)
+        yield
+
+
 @pytest.mark.real_model
-def test_a_planted_mistake_is_named(foredraft, tmp_path):
-    drafter = tiny.edited_copy(BUNDLED_FOLDER, tmp_path, {"is_neox_style": False})
-    status, out, _ = foredraft("doctor", "--drafter", drafter)
-    assert status == 1
-    assert "pass --draft-rope split-half" in out
+@pytest.mark.parametrize(
+    ("key", "wrong", "named"),
+    [
+        ("is_neox_style", False, "pass --draft-rope split-half"),
+        ("rope_theta", 1e7, "set rope_theta to 10000 "),
+        ("target_layer_ids", [0, 18, 29], "set dflash_config.target_layer_ids to [1, 19, 30]"),
+        ("target_layer_ids", [2, 20, 31], "set dflash_config.target_layer_ids to [1, 19, 30]"),
+        ("sample_from_anchor", True, "set dflash_config.sample_from_anchor to false"),
+        ("is_causal", False, "set is_causal to true"),
+    ],
+)
+def test_a_planted_mistake_is_named(default_target, shared_probe, tmp_path, key, wrong, named):
+    fields = DrafterConfig.recognise("", Checkpoint(BUNDLED_FOLDER).config).with_key(key, wrong).fields
+    selected = select_drafter(
+        EngineConfig(drafter=tiny.edited_copy(BUNDLED_FOLDER, tmp_path, fields)), default_target.target.spec
+    )
+    assert named in examine(default_target.with_drafter(selected), selected, lambda share: None).fault

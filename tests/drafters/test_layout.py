@@ -4,7 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from foredraft.config import EngineConfig
 from foredraft.drafters.layout import resolve_layout
+from foredraft.engine.loading import load
 from tests.support import tiny
 from tests.support.proposals import ragged_run
 
@@ -44,3 +46,10 @@ def test_an_interleaved_drafter_is_the_same_function_as_its_split_half_twin(tiny
     original, declared, overridden = (torch.cat([logits for _, logits, _ in records]) for records in runs)
     assert torch.equal(declared, original)
     assert not torch.allclose(overridden, original, atol=0.1)
+
+
+def test_an_interleaved_target_probes_at_load_whatever_its_template_and_sizes(tiny_drafter, tmp_path):
+    folder = tiny.save_target(tmp_path, tiny.target("ernie4_5", head_dim=12))
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('a system turn must come first') }}")
+    layout = load(EngineConfig(model=folder, drafter=tiny_drafter, max_model_len=8)).layout
+    assert layout.source.startswith("a probe of accept length: interleaved 1.0")

@@ -129,6 +129,8 @@ def test_other_real_checkpoints_are_refused(name, message):
         (nested(mask_token_id=None), {}, "mask_token_id"),
         (nested(projector_type="domino"), {}, "projector_type"),
         ({"speculators_model_type": "peagle"}, {}, "method 'peagle'"),
+        ({"is_neox_style": "false"}, {}, "is_neox_style in config.json must be true or false"),
+        ({}, {"norm.weight": torch.full((72,), torch.nan)}, "not finite in norm.weight"),
         ({"markov_rank": 4}, {}, "lacks the tensor markov_head.markov_w1"),
         ({"foredraft": {"format_version": 2}}, {}, "format version 2"),
         ({"draft_vocab_size": 9}, {}, "lacks the tensor d2t"),

@@ -83,6 +83,15 @@ def test_a_tie_goes_to_the_lowest_token(ops):
     assert ops.argmax(torch.tensor([[1.0, 3.0, 3.0], [2.0, 2.0, 2.0]])) == [1, 0]
 
 
+@given(st.integers(1, 3000), st.sampled_from([0.01, 1.0, 30.0]), st.booleans())
+def test_the_race_has_its_twins_winners(columns, spread, shared_ids):
+    scores = torch.randn(20, columns) * spread
+    scores[:, 1:][torch.rand(20, columns - 1) < 0.3] = -torch.inf
+    ids = torch.stack([torch.randperm(5000)[:columns] for _ in range(1 if shared_ids else 20)])
+    arguments = scores.numpy(), ids.numpy(), torch.randint(2**62, (20,)).numpy().view("uint64") * 4
+    assert CpuOps(1).race(*arguments) == TorchOps().race(*arguments)
+
+
 class AttentionCase:
     """Random rows for a context, and then for a tree behind it."""
 

@@ -17,6 +17,7 @@ from foredraft.cache.kv import KVCache
 from foredraft.config import EngineConfig
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.engine.loading import load
+from foredraft.ops.cpu import CpuOps
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.noise import Stream
 from foredraft.sampling.sampler import Sampler
@@ -102,7 +103,7 @@ def pair(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(pair):
-    return pair.sample(None, Sampler(VOCAB, coupled=True))[0]
+    return pair.sample(None, Sampler(CpuOps(1), VOCAB, coupled=True))[0]
 
 
 def misfits(tokens, exact):
@@ -129,14 +130,16 @@ def test_the_target_alone(pair, plain):
 @pytest.mark.parametrize("verifier", ["coupled", "rejection"])
 @pytest.mark.parametrize("method", families.METHODS)
 def test_speculation_keeps_the_distribution(pair, plain, method, verifier):
-    tokens, deep_share = pair.sample(method, Sampler(VOCAB, coupled=verifier == "coupled"))
+    tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=verifier == "coupled"))
     assert misfits(tokens, pair.exact()) == []
     assert 0.002 < deep_share < 0.8
     assert np.array_equal(tokens, plain) == (verifier == "coupled")
 
 
 def test_the_ratio_rule_sees_the_drafters_truncated_distribution(pair):
-    assert misfits(pair.sample("dflash", Sampler(VOCAB, coupled=False), top_k=5)[0], pair.exact(top_k=5)) == []
+    assert (
+        misfits(pair.sample("dflash", Sampler(CpuOps(1), VOCAB, coupled=False), top_k=5)[0], pair.exact(top_k=5)) == []
+    )
 
 
 def test_draft_logits_in_bf16(pair):
@@ -144,11 +147,11 @@ def test_draft_logits_in_bf16(pair):
         def propose(self, logits, draws, token_ids=None):
             return super().propose(torch.from_numpy(logits).bfloat16().float().numpy(), draws, token_ids)
 
-    assert misfits(pair.sample("dflash", Rounding(VOCAB, coupled=False))[0], pair.exact()) == []
+    assert misfits(pair.sample("dflash", Rounding(CpuOps(1), VOCAB, coupled=False))[0], pair.exact()) == []
 
 
 def test_control_sharing_the_proposals_noise_with_the_replacement_fails(pair):
-    sampler = Sampler(VOCAB, coupled=False)
+    sampler = Sampler(CpuOps(1), VOCAB, coupled=False)
     sampler._proposal_stream = Stream.REPLACEMENT
     assert {"first", "joint"} <= set(misfits(pair.sample("dflash", sampler)[0], pair.exact()))
 
@@ -156,5 +159,5 @@ def test_control_sharing_the_proposals_noise_with_the_replacement_fails(pair):
 @pytest.mark.parametrize("coupled", [True, False])
 @pytest.mark.parametrize("method", families.METHODS)
 def test_control_greedy_decoding_has_one_outcome(pair, method, coupled):
-    tokens, _ = pair.sample(method, Sampler(VOCAB, coupled=coupled), draws=BATCH, temperature=0)
+    tokens, _ = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=coupled), draws=BATCH, temperature=0)
     assert (tokens == np.argwhere(pair.exact(top_k=1))).all()

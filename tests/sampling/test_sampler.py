@@ -13,6 +13,8 @@ from transformers import (
 )
 
 from foredraft import SamplingParams
+from foredraft.ops import gumbel
+from foredraft.ops.cpu import CpuOps
 from foredraft.sampling import noise
 from foredraft.sampling.draw import Draw, Rules
 from foredraft.sampling.noise import Stream
@@ -67,7 +69,7 @@ def reference_probs(logits, params):
 def test_a_proposal_comes_from_the_distribution_that_was_asked_for(params, seed, reduced):
     logits = random_logits(1, seed)
     ids = np.random.default_rng(seed).permutation(np.arange(1, VOCAB, 2)) if reduced else None
-    (token,), probs = Sampler(VOCAB, coupled=False).propose(
+    (token,), probs = Sampler(CpuOps(1), VOCAB, coupled=False).propose(
         logits[:, ids] if reduced else logits, [draw_with(params)], ids
     )
     if reduced:
@@ -81,7 +83,7 @@ def test_a_draw_depends_on_no_other_row(each, seed):
     logits, draws, sampler = (
         random_logits(2 * len(each), seed),
         [*map(draw_with, each * 2)],
-        Sampler(VOCAB, coupled=False),
+        Sampler(CpuOps(1), VOCAB, coupled=False),
     )
     tokens, probs = sampler.propose(logits, draws)
     for row, draw in enumerate(draws):
@@ -94,7 +96,7 @@ def test_a_draw_depends_on_no_other_row(each, seed):
 def test_a_coupled_drafter_with_the_targets_logits_guesses_its_draw_in_any_column_order(params, seed):
     logits, sampler, order = (
         random_logits(1, seed),
-        Sampler(VOCAB, coupled=True),
+        Sampler(CpuOps(1), VOCAB, coupled=True),
         np.random.default_rng(seed).permutation(VOCAB),
     )
     draws = [draw_with(params)]
@@ -107,18 +109,37 @@ def test_a_coupled_drafter_with_the_targets_logits_guesses_its_draw_in_any_colum
 )
 def test_extreme_options_give_the_best_token(options):
     logits = random_logits(1, 0)
-    assert Sampler(VOCAB, coupled=True).choose(logits, [draw_with(SamplingParams(**options))]) == [logits.argmax()]
+    assert Sampler(CpuOps(1), VOCAB, coupled=True).choose(logits, [draw_with(SamplingParams(**options))]) == [
+        logits.argmax()
+    ]
+
+
+def test_the_ratio_rule_does_not_accept_whatever_a_drafter_of_nans_says():
+    sampler, draws = (
+        Sampler(CpuOps(1), VOCAB, coupled=False),
+        [draw_with(SamplingParams(seed=seed, top_k=1)) for seed in range(9)],
+    )
+    logits = random_logits(9, 0)
+    tokens, draft_probs = sampler.propose(np.full_like(logits, np.nan), draws)
+    assert sampler.judge(logits, draws, tokens, draft_probs) == logits.argmax(1).tolist()
+
+
+def test_a_request_keeps_the_bias_that_it_started_with():
+    biases = {7: 100.0}
+    draw = draw_with(SamplingParams(logit_bias=biases))
+    biases.clear()
+    assert Sampler(CpuOps(1), VOCAB, coupled=True).choose(random_logits(1, 0), [draw]) == [7]
 
 
 def test_the_generator_is_splitmix64():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert noise._output(np.array([1234567], dtype=np.uint64), np.arange(3)).tolist() == published
+    assert gumbel.splitmix(np.array([1234567], dtype=np.uint64), np.arange(3)).tolist() == published
 
 
 def test_noise_is_gumbel_and_independent_along_every_part_of_its_key():
     def values(seed=0, stream=Stream.TARGET, index=0, token=0):
         keys = noise.keys(range(seed, seed + 400), stream, [index] * 400)
-        return noise.gumbel(keys[:, None], np.arange(token, token + 500)).ravel()
+        return gumbel.gumbel(keys[:, None], np.arange(token, token + 500)).ravel()
 
     assert stats.kstest(values(), "gumbel_r").pvalue > 0.001
     neighbours = [values(seed=1), values(index=1), values(token=1), values(index=1, token=-1)]

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from foredraft import SamplingParams
 from foredraft.batch import CONTEXT, Draft
+from foredraft.ops.cpu import CpuOps
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk, verify
@@ -15,7 +16,7 @@ GREEDY = Rules(SamplingParams(temperature=0), 1)
 
 def walk(draft, choices, coupled=True):
     result = Walk(GREEDY, [0], draft, first_row=0)
-    verify(Sampler(10, coupled=coupled), np.eye(10, dtype=np.float32)[choices], [result])
+    verify(Sampler(CpuOps(1), 10, coupled=coupled), np.eye(10, dtype=np.float32)[choices], [result])
     return result.nodes, result.tokens
 
 
@@ -42,6 +43,6 @@ def test_the_path_follows_the_targets_choices_as_far_as_the_tree_goes(parents, d
 @pytest.mark.parametrize("coupled", [True, False])
 def test_a_certain_guess_does_not_crowd_out_the_other_token(coupled):
     walks = [Walk(Rules(SamplingParams(seed=seed), 1), [0], Draft.chain([0, 0]), 0) for seed in range(20_000)]
-    verify(Sampler(2, coupled=coupled), np.log(np.array([[0.6, 0.4]] * 3, dtype=np.float32)), walks)
+    verify(Sampler(CpuOps(1), 2, coupled=coupled), np.log(np.array([[0.6, 0.4]] * 3, dtype=np.float32)), walks)
     for position in range(3):
         assert np.mean([w.tokens[position] for w in walks if len(w.tokens) > position]) == pytest.approx(0.4, abs=0.02)

@@ -7,6 +7,7 @@ import torch
 from foredraft.batch import Draft
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
+from foredraft.ops.cpu import CpuOps
 from foredraft.sampling.sampler import Sampler
 from tests.support import tiny
 from tests.support.engines import complete, drain, engine_with, greedy
@@ -14,7 +15,7 @@ from tests.support.engines import complete, drain, engine_with, greedy
 
 class ListeningSampler(Sampler):
     def __init__(self):
-        super().__init__(tiny.VOCAB_SIZE, coupled=True)
+        super().__init__(CpuOps(1), tiny.VOCAB_SIZE, coupled=True)
         self.rows = defaultdict(list)
 
     def propose(self, logits, draws, token_ids=None):

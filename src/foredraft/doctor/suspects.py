@@ -28,13 +28,16 @@ class Suspect:
 
 def suspects(drafter: FeatureCheckpoint, layout: str, target: TargetSpec) -> Iterator[Suspect]:
     other = INTERLEAVED if layout == SPLIT_HALF else SPLIT_HALF
-    fix = f"pass --draft-rope {other}, or set is_neox_style to {json.dumps(other == SPLIT_HALF)} in its config.json"
+    fix = f"pass --draft-rope {other}, or {_fix(drafter, 'is_neox_style', other == SPLIT_HALF)}"
     yield Suspect("rotary layout", other, fix, drafter, other)
     for setting, label, key, value in _edits(drafter, target):
         with suppress(CheckpointError):  # such as a tap past the last layer
             edited = FeatureCheckpoint.read(drafter.checkpoint, drafter.config.with_key(key, value), target)
-            fix = f"set {'.'.join(drafter.config.path_of(key))} to {json.dumps(value)} in its config.json"
-            yield Suspect(setting, label or json.dumps(value), fix, edited, layout)
+            yield Suspect(setting, label or json.dumps(value), _fix(drafter, key, value), edited, layout)
+
+
+def _fix(drafter: FeatureCheckpoint, key: str, value: object) -> str:
+    return f"set {'.'.join(drafter.config.path_of(key))} to {json.dumps(value)} in its config.json"
 
 
 def _edits(drafter: FeatureCheckpoint, target: TargetSpec) -> Iterator[tuple[str, str, str, object]]:
@@ -53,3 +56,10 @@ def _edits(drafter: FeatureCheckpoint, target: TargetSpec) -> Iterator[tuple[str
         if any(mask.causal != causal for mask in masks):
             key, value = ("sliding_window_non_causal", not causal) if config.speculators else ("is_causal", causal)
             yield "block attention", "causal" if causal else "bidirectional", key, value
+    if len({bool(mask.window) for mask in masks}) > 1 and any(mask.causal != bool(mask.window) for mask in masks):
+        yield (
+            "block attention",
+            "causal in sliding layers",
+            "is_causal" if "is_causal" in config.keys else "causal",
+            None,
+        )

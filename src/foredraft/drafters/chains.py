@@ -6,8 +6,8 @@ from torch import Tensor
 
 from foredraft.batch import Draft, chain_parents
 from foredraft.drafters.protocol import DraftQuery
+from foredraft.ops.protocol import Floats, Ids
 from foredraft.sampling.draw import Draw
-from foredraft.sampling.noise import Floats, Ids
 from foredraft.sampling.sampler import Sampler
 
 

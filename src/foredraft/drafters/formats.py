@@ -17,6 +17,11 @@ FORMAT_VERSION = 1
 _SPECULATORS_LAYERS = "transformer_layer_config"
 _NESTS = ("dflash_config", "eagle_config")
 _BLOCK_TAPS, _EAGLE_TAPS = "aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids"
+_SWITCHES = (
+    *("is_neox_style", "rope_is_neox_style", "sample_from_anchor"),
+    *("is_causal", "causal", "use_swa", "sliding_window_non_causal"),
+    *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class DrafterConfig:
             version = fields.get("foredraft", {}).get("format_version", FORMAT_VERSION)
             if version != FORMAT_VERSION:
                 raise CheckpointError(f"it has format version {version!r}, not {FORMAT_VERSION}; upgrade Foredraft")
+            for key in _SWITCHES:
+                if not isinstance(config.keys.get(key, False), bool):
+                    raise CheckpointError(f"{key} in config.json must be true or false, not {config.keys[key]!r}")
             return config
 
     @classmethod

@@ -10,7 +10,7 @@ from foredraft.errors import DrafterMismatchError, TensorError
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
 from foredraft.models.weights import Weights, require_memory
-from foredraft.sampling.noise import Ids
+from foredraft.ops.protocol import Ids
 
 TOKEN_OFFSETS = "d2t"
 
@@ -29,6 +29,7 @@ def open_weights(
     weights.check(shapes, unchecked=lambda name: name == TOKEN_OFFSETS or name.startswith(_UNUSED))
     dtype = weights.dtype_for(precision)
     require_memory(checkpoint.name, shapes, dtype)
+    weights.check_finite(shapes)
     return weights, dtype
 
 

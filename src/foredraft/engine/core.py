@@ -38,7 +38,7 @@ class Engine:
         self._cache = KVCache(target.ops, target.cache_shape, limits.num_pages)
         self._draft_cache = KVCache(target.ops, drafter.cache_shape if drafter else NO_CACHE, limits.num_pages)
         self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
-        self.sampler = Sampler(target.spec.vocab_size, coupled=coupled)
+        self.sampler = Sampler(target.ops, target.spec.vocab_size, coupled=coupled)
         self._health = DraftHealth()
         self._ids = itertools.count()
 

@@ -22,6 +22,7 @@ from foredraft.ops import create_ops
 
 _LAYOUT_PROBE_PROMPTS = 4
 _LAYOUT_PROBE_TOKENS = 48
+_LAYOUT_PROBE_CONTEXT = 256
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class Loaded:
         @cache
         def probe() -> Probe:
             sizes = _LAYOUT_PROBE_PROMPTS, _LAYOUT_PROBE_TOKENS
-            return Probe(self.target, self.tokenizer, self.limits(), features.spec.taps, *sizes)
+            # The probe's engine is gone before the user's is made, so the user's sizes need not bind it.
+            own = EngineConfig(max_model_len=min(_LAYOUT_PROBE_CONTEXT, self.target.spec.context_length))
+            return Probe(self.target, self.tokenizer, replace(self, config=own).limits(), features.spec.taps, *sizes)
 
         def score(layout: str) -> float:
             drafter = features.load(self.target, self.config.draft_weights, layout)

@@ -14,6 +14,8 @@ from foredraft.drafters.protocol import Drafter, DraftQuery
 from foredraft.drafters.recorder import Recorder
 from foredraft.engine.core import Engine
 from foredraft.engine.limits import Limits
+from foredraft.engine.prompts import encode_raw
+from foredraft.errors import CheckpointError, OptionError, PromptError
 from foredraft.loops import loop_start
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
@@ -24,6 +26,7 @@ from foredraft.sampling.sampler import Sampler
 PROMPTS = (Path(__file__).parent / "probe_prompts.txt").read_text(encoding="utf-8").splitlines()
 
 _GREEDY = SamplingParams(temperature=0)
+_MIN_CONTEXT = 32
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,19 @@ class Probe:
         max_tokens: int,
     ) -> None:
         """`taps` must hold those of every drafter to be measured."""
+        if limits.max_model_len < _MIN_CONTEXT:
+            raise OptionError(
+                f"measuring a drafter takes a context of {_MIN_CONTEXT} tokens, and there is room for "
+                f"{limits.max_model_len}; raise --max-model-len or --kv-cache-memory-bytes"
+            )
         self._target = target
         self._taps = sorted({0, *taps})
         recorder = Recorder(self._taps, torch.float32)
         engine = Engine(target, tokenizer, recorder, replace(limits, draft_tokens=0))
-        prompts = [_encode(tokenizer, text)[-(limits.max_model_len // 2) :] for text in PROMPTS[:num_prompts]]
+        prompts = [
+            encode_raw(engine, _encode(tokenizer, text)[-(limits.max_model_len // 2) :])
+            for text in PROMPTS[:num_prompts]
+        ]
         params = replace(_GREEDY, max_tokens=max_tokens, min_tokens=max_tokens // 4)
         replies = [engine.submit(prompt, params) for prompt in prompts]
         while not engine.scheduler.idle:
@@ -95,7 +106,7 @@ class Probe:
         sizes = [pages_for(len(transcript.tokens) + draft_tokens) for transcript in transcripts]
         pages = [list(range(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
         cache = KVCache(self._target.ops, drafter.cache_shape, sum(sizes))
-        sampler, rules = Sampler(self._target.spec.vocab_size, coupled=True), Rules(_GREEDY, 0)
+        sampler, rules = Sampler(self._target.ops, self._target.spec.vocab_size, coupled=True), Rules(_GREEDY, 0)
         counts: list[list[int | None]] = [[] for _ in transcripts]
         for step in range(max(len(each.tokens) - each.num_prompt_tokens - 1 for each in transcripts)):
             spans, states, queries = [], [], []
@@ -118,6 +129,7 @@ class Probe:
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    if not tokenizer.has_chat_template:
+    try:
+        return tokenizer.encode(tokenizer.render([{"role": "user", "content": text}]), templated=True)
+    except (CheckpointError, PromptError):  # it has no chat template, or one that wants more than a user's turn
         return tokenizer.encode(f"Question: {text}\nAnswer:")
-    return tokenizer.encode(tokenizer.render([{"role": "user", "content": text}]), templated=True)

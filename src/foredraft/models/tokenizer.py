@@ -46,10 +46,6 @@ class Tokenizer:
     def spellings(self) -> dict[int, str]:
         return {id: spelling for spelling, id in self._tokenizer.get_vocab().items()}
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
-
     def encode(self, text: str, *, templated: bool = False) -> list[int]:
         """A chat template writes its own start token; other text gets the tokenizer's."""
         try:
@@ -64,7 +60,7 @@ class Tokenizer:
     def render(self, messages: Conversation) -> str:
         """The conversation in the model's chat template, up to the start of the assistant's next turn."""
         check_conversation(messages)
-        if not self.has_chat_template:
+        if not self._tokenizer.chat_template:
             advice = "continue text instead, with --raw on generate, bench or train, or with LLM.generate"
             raise self._checkpoint.lacking("chat_template.jinja", f"{self._name} has no chat template; {advice}")
         turns = [dict(message) for message in messages]

@@ -1,7 +1,7 @@
 """Reading safetensors files, sharded or not, against the shapes that a config promises."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +68,12 @@ class Weights:
                 raise TensorError(
                     f"{self._name} has the unknown tensor {name}; its variant of the architecture is not supported"
                 )
+
+    def check_finite(self, names: Iterable[str]) -> None:
+        """For a drafter. A target's damage shows in its logits, but verification would hide a drafter's."""
+        for name in names:
+            if not torch.stack(self.read(name).aminmax()).isfinite().all():
+                raise TensorError(f"{self._name} has numbers that are not finite in {name}; download it again")
 
     def dtype_for(self, precision: str) -> torch.dtype:
         """`auto` rounds nothing: it gives bf16 only if every matrix is stored so, and widens fp16 to fp32."""

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 _Array: TypeAlias = NDArray[Any]
 
 def supports(isa: str, /) -> bool: ...
+def race(scores: _Array, token_ids: _Array, keys: _Array, /) -> list[int]: ...
 
 class Matrix:
     def __init__(

@@ -14,7 +14,7 @@ from foredraft.batch import Visibility
 from foredraft.errors import OptionError
 from foredraft.memory import Region
 from foredraft.ops import _native
-from foredraft.ops.protocol import HeadNorms, Norm
+from foredraft.ops.protocol import Floats, HeadNorms, Ids, Keys, Norm
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 
@@ -162,6 +162,9 @@ class CpuOps:
         return _native.Views(
             visibility.row_starts, visibility.pages, visibility.begins, visibility.ends, visibility.branches
         )
+
+    def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
+        return _native.race(scores, token_ids, keys)
 
     def argmax(self, logits: Tensor) -> list[int]:
         # NumPy's is vectorised, and many times faster than PyTorch's on the CPU.

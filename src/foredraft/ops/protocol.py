@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foredraft.batch import Visibility
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+Keys = NDArray[np.uint64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +89,12 @@ class Ops(Protocol):
 
     def plan_views(self, visibility: Visibility) -> object:
         """Prepare a pass's visibility once, for `attend` in every layer."""
+
+    def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
+        """Each row's best column, with the Gumbel noise of the row's key and the column's token id added.
+
+        `token_ids` has one row for all, or one for each.
+        """
 
     def argmax(self, logits: Tensor) -> list[int]:
         """Each row's best column, the lowest on a tie."""

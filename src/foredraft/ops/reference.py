@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from foredraft.batch import PAGE_SIZE, Visibility, pages_for
-from foredraft.ops.protocol import HeadNorms, Norm
+from foredraft.ops.gumbel import gumbel
+from foredraft.ops.protocol import Floats, HeadNorms, Ids, Keys, Norm
 
 _WIDENED_ELEMENTS = 1 << 19  # bf16 weights are widened in blocks that stay in the processor's cache
 
@@ -152,6 +153,9 @@ class TorchOps:
                     visible[row, list(branch)] = True
             views.append(_RequestView(rows, torch.tensor(pages[: pages_for(len(entries))]), visible))
         return views
+
+    def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
+        return list((scores + gumbel(keys[:, None], token_ids)).argmax(1).tolist())
 
     def argmax(self, logits: Tensor) -> list[int]:
         return logits.argmax(dim=1).tolist()

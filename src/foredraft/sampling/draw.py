@@ -4,13 +4,15 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from foredraft.request import SamplingParams
 
 
 class Rules:
     """A request's way of choosing tokens."""
 
-    __slots__ = ("adjusts", "end_tokens", "num_prompt_tokens", "params", "seed", "shaping")
+    __slots__ = ("adjusts", "biased_tokens", "biases", "end_tokens", "num_prompt_tokens", "params", "seed", "shaping")
 
     def __init__(self, params: SamplingParams, num_prompt_tokens: int, end_tokens: Collection[int] = ()) -> None:
         self.params = params
@@ -18,6 +20,9 @@ class Rules:
         self.end_tokens = end_tokens
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self.shaping = (params.temperature, params.top_k, params.top_p, params.min_p)
+        biases = params.logit_bias or {}  # copied, as its owner may change it while the request runs
+        self.biased_tokens = np.fromiter(biases, np.int64)
+        self.biases = np.fromiter(biases.values(), np.float32)
         penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         self.adjusts = bool(penalised or params.logit_bias or params.min_tokens)
 

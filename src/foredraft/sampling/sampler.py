@@ -5,17 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foredraft.ops.gumbel import uniform
+from foredraft.ops.protocol import Floats, Ids, Keys, Ops
 from foredraft.sampling import noise, processing
 from foredraft.sampling.draw import Draw
-from foredraft.sampling.noise import Floats, Ids, Keys, Stream
-
-_SPARSE_SHARE = 0.125  # of columns left after the cuts, below which noise is made for those alone
+from foredraft.sampling.noise import Stream
 
 
 class Sampler:
     """Logits are [draws, columns]. Columns are token ids, unless `token_ids` names them, for all rows or for each."""
 
-    def __init__(self, vocab_size: int, *, coupled: bool) -> None:
+    def __init__(self, ops: Ops, vocab_size: int, *, coupled: bool) -> None:
+        self._ops = ops
+        self._all_ids = np.arange(vocab_size)
         self.vocab_size = vocab_size
         self.coupled = coupled
         # With the target's noise, a drafter guesses the target's very draw. Under the ratio rule that would be a bias.
@@ -29,6 +31,8 @@ class Sampler:
         self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None = None
     ) -> tuple[list[int], Floats | None]:
         """A drafter's tokens. For the ratio rule, also the distributions that they came from: [draws, vocab_size]."""
+        if not np.isfinite(logits.max(1)).all():  # the ratio rule would accept whatever came of such a row
+            logits = np.nan_to_num(logits, posinf=0, neginf=0)
         processed = self._processed(logits, draws, token_ids)
         tokens = self._race(processed, draws, self._proposal_stream, token_ids)
         if self.coupled:
@@ -42,7 +46,7 @@ class Sampler:
         """The ratio rule: keep a proposal with probability target / draft, or else draw from what the draft lacked."""
         target_probs = _distributions(self._processed(logits, draws, None), draws)
         tokens, rows = np.array(proposals), np.arange(len(draws))
-        chances = noise.uniform(_keys(draws, Stream.ACCEPT), np.zeros(1, dtype=np.int64))
+        chances = uniform(_keys(draws, Stream.ACCEPT), np.zeros(1, dtype=np.int64))
         rejected = np.flatnonzero(chances * draft_probs[rows, tokens] >= target_probs[rows, tokens])
         if len(rejected):
             residual = np.maximum(target_probs[rejected] - draft_probs[rejected], 0)
@@ -70,18 +74,11 @@ class Sampler:
 
     def _race(self, processed: Floats, draws: Sequence[Draw], stream: Stream, token_ids: Ids | None) -> list[int]:
         """The Gumbel-max draw. Noise follows the token id and not the column, so every vocabulary shares it."""
-        ids = np.arange(processed.shape[1]) if token_ids is None else token_ids
+        ids = self._all_ids[: processed.shape[1]] if token_ids is None else token_ids
         columns = processed.argmax(1)
         if rows := _sampled_rows(draws):
-            scores, keys = processed[rows], _keys([draws[row] for row in rows], stream)
-            own_ids = ids if ids.ndim == 1 else ids[rows]
-            kept = scores > -np.inf
-            if np.count_nonzero(kept) < _SPARSE_SHARE * kept.size:
-                row, column = np.divmod(np.flatnonzero(kept), kept.shape[1])
-                scores[row, column] += noise.gumbel(keys[row], np.broadcast_to(own_ids, kept.shape)[row, column])
-            else:
-                scores += noise.gumbel(keys[:, None], own_ids)
-            columns[rows] = scores.argmax(1)
+            keys = _keys([draws[row] for row in rows], stream)
+            columns[rows] = self._ops.race(processed[rows], ids[None] if ids.ndim == 1 else ids[rows], keys)
         return list((ids[columns] if ids.ndim == 1 else ids[np.arange(len(ids)), columns]).tolist())
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foredraft.batch import CONTEXT, Draft
+from foredraft.ops.protocol import Floats
 from foredraft.sampling.draw import Draw, Rules
-from foredraft.sampling.noise import Floats
 from foredraft.sampling.sampler import Sampler
 
 
