@@ -7,46 +7,17 @@
 
 #include <algorithm>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "kernels.h"
+#include "operands.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace foredraft {
 namespace {
 
-using Floats = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Stored = nb::ndarray<nb::c_contig, nb::device::cpu>;  // fp32, or the bits of bf16 as int16
-using Indices = std::vector<Index>;
-
 constexpr int kMaxThreads = 1024;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-template <class Array>
-Index extent(const Array& array, size_t axis) {
-  return static_cast<Index>(array.shape(axis));
-}
-
-Index length(const Indices& indices) { return static_cast<Index>(indices.size()); }
-
-bool holds_bf16(const Stored& array) {
-  const bool bf16 = array.dtype() == nb::dtype<std::int16_t>();
-  require(bf16 || array.dtype() == nb::dtype<float>(), "stored numbers must be float32, or bfloat16 bits as int16");
-  return bf16;
-}
-
-const float* optional_vector(const std::optional<Floats>& vector, Index size) {
-  require(!vector || extent(*vector, 0) == size, "a norm weight or bias has the wrong length");
-  return vector ? vector->data() : nullptr;
-}
 
 float* scratch_floats(Index count) {
   thread_local std::vector<float> scratch;
@@ -68,97 +39,6 @@ const KernelTable* table_for(const std::string& isa) {
   return isa == "portable" ? &kPortable : nullptr;
 }
 
-struct Matrix {
-  Matrix(Stored panels_, Index width, bool gated, std::optional<Floats> bias_, std::optional<Floats> norm_,
-         float epsilon)
-      : panels(panels_), bias(bias_), norm(norm_), width(width), gated(gated), bf16(holds_bf16(panels)),
-        epsilon(epsilon) {
-    require(panels.ndim() == 3 && panels.size() > 0, "panels must be [panels, depth, columns]");
-    const Index per_panel = extent(panels, 2) / (gated ? 2 : 1), capacity = extent(panels, 0) * per_panel;
-    require(width > capacity - per_panel && width <= capacity, "the width does not match the panels");
-    optional_vector(bias, extent(panels, 0) * extent(panels, 2));
-    optional_vector(norm, extent(panels, 1));
-  }
-
-  Stored panels;
-  std::optional<Floats> bias, norm;
-  Index width;
-  bool gated, bf16;
-  float epsilon;
-};
-
-struct Cache {
-  Cache(Stored keys_, Stored values_) : keys(keys_), values(values_) {
-    require(keys.ndim() == 4 && values.ndim() == 4 && keys.size() > 0, "keys and values need four axes");
-    require(keys.dtype() == values.dtype(), "keys and values differ in type");
-    num_pages = extent(keys, 0);
-    layer = {keys.data(), values.data(), extent(keys, 1), extent(keys, 2), extent(values, 3), holds_bf16(keys)};
-    require(extent(keys, 3) == kPageSize && layer.head_size % 2 == 0, "keys must be [pages, heads, even size, slots]");
-    require(extent(values, 0) == num_pages && extent(values, 1) == layer.kv_heads && extent(values, 2) == kPageSize &&
-                layer.value_stride >= layer.head_size && layer.value_stride % kPageSize == 0,
-            "values must be [pages, heads, slots, padded size]");
-  }
-
-  Index query_heads(const Rows& qkv) const {
-    const Index heads = extent(qkv, 1) / layer.head_size - 2 * layer.kv_heads;
-    require(extent(qkv, 1) % layer.head_size == 0 && heads >= 0 && heads % layer.kv_heads == 0,
-            "the rows do not hold this cache's heads");
-    return heads;
-  }
-
-  Stored keys, values;
-  CacheLayer layer;
-  Index num_pages;
-};
-
-struct Slots {
-  explicit Slots(Indices slots_) : slots(std::move(slots_)) {
-    for (Index slot : slots) {
-      require(slot >= 0, "a slot is negative");
-      last_page = std::max(last_page, slot / kPageSize);
-    }
-  }
-
-  Indices slots;
-  Index last_page = 0;
-};
-
-// Owns copies of its indices, so that nothing can change them after the checks.
-struct Views {
-  Views(Indices row_starts_, std::vector<Indices> pages_, const Indices& begins, const Indices& ends,
-        std::vector<Indices> branches_)
-      : row_starts(std::move(row_starts_)), pages(std::move(pages_)), branches(std::move(branches_)) {
-    require(row_starts.size() == pages.size() + 1 && row_starts.front() == 0 && row_starts.back() == length(begins) &&
-                std::is_sorted(row_starts.begin(), row_starts.end()),
-            "row_starts must divide the rows among the page tables");
-    require(ends.size() == begins.size() && branches.size() == begins.size(), "each row needs a range and a branch");
-    for (size_t request = 0; request < pages.size(); ++request) {
-      for (Index page : pages[request]) {
-        require(page >= 0, "a page is negative");
-        last_page = std::max(last_page, page);
-      }
-      const Index capacity = length(pages[request]) * kPageSize;
-      longest = std::max(longest, capacity);
-      for (Index row = row_starts[request]; row < row_starts[request + 1]; ++row)
-        add_row({pages[request].data(), branches[row].data(), begins[row], ends[row], length(branches[row])}, capacity);
-    }
-  }
-  Views(const Views&) = delete;
-
-  void add_row(const RowView& row, Index capacity) {
-    require(0 <= row.begin && row.begin <= row.end && row.end <= capacity, "a row's range leaves its pages");
-    require(row.begin < row.end || row.branch_size > 0, "a row sees nothing");
-    for (Index i = 0, lowest = row.end; i < row.branch_size; lowest = row.branch[i++] + 1)
-      require(lowest <= row.branch[i] && row.branch[i] < capacity, "a branch must ascend within its pages");
-    rows.push_back(row);
-  }
-
-  Indices row_starts;
-  std::vector<Indices> pages, branches;
-  std::vector<RowView> rows;
-  Index last_page = 0, longest = 0;
-};
-
 class Kernels {
  public:
   Kernels(const std::string& isa, int threads) : table_(table_for(isa)), threads_(threads) {
@@ -176,33 +56,44 @@ class Kernels {
     table_->norm({input.data(), weight.data(), output.data(), rows, width, epsilon}, threads_);
   }
 
-  void linear(Rows input, const Matrix& matrix, Rows output, bool add) const {
-    const Index rows = extent(input, 0), depth = extent(input, 1);
-    require(extent(matrix.panels, 2) == 2 * lanes(), "the matrix was packed for another instruction set");
-    require(extent(matrix.panels, 1) == depth && extent(output, 0) == rows && extent(output, 1) == matrix.width,
-            "the product's shapes differ");
-    require(!(add && matrix.gated), "a gated product cannot add to its output");
+  void gate(Rows values, Rows gates) const {
+    const Index rows = extent(values, 0), width = extent(values, 1), gate_width = extent(gates, 1);
+    require(extent(gates, 0) == rows && (gate_width == width || gate_width == 1), "the gate's shapes differ");
     nb::gil_scoped_release released;
-    const float* source = input.data();
-    if (matrix.norm) {
-      float* normed = scratch_floats(rows * depth);
-      table_->norm({source, matrix.norm->data(), normed, rows, depth, matrix.epsilon}, threads_);
-      source = normed;
-    }
-    const Epilogue epilogue = matrix.gated ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
-    table_->linear({source, matrix.panels.data(), matrix.bias ? matrix.bias->data() : nullptr, output.data(), rows,
-                    depth, matrix.width, extent(matrix.panels, 0), matrix.bf16, epilogue},
-                   threads_);
+    table_->gate({values.data(), gates.data(), rows, width, gate_width}, threads_);
+  }
+
+  void add_weighted(Rows sources, const Indices& places, Rows weights, Rows output) const {
+    const Index rows = extent(output, 0), terms = extent(weights, 1), width = extent(output, 1);
+    require(extent(weights, 0) == rows && length(places) == rows * terms && extent(sources, 1) == width &&
+                all_below(places, extent(sources, 0)),
+            "each weight needs a row of the sources");
+    nb::gil_scoped_release released;
+    table_->add_weighted({sources.data(), places.data(), weights.data(), output.data(), rows, terms, width}, threads_);
+  }
+
+  void linear(Rows input, const Matrix& matrix, Rows output, bool add) const {
+    nb::gil_scoped_release released;
+    table_->linear(normed_product(input, matrix, output, add), threads_);
+  }
+
+  void grouped_linear(Rows input, const Matrix& matrix, const Indices& matrices, const Indices& row_starts,
+                      Rows output) const {
+    require(divides(row_starts, length(matrices), extent(input, 0)) && all_below(matrices, matrix.count),
+            "row_starts must divide the rows among the matrices");
+    nb::gil_scoped_release released;
+    table_->grouped_linear(normed_product(input, matrix, output, false),
+                           {matrices.data(), row_starts.data(), length(matrices)}, threads_);
   }
 
   void rotate_and_store(Rows qkv, Rows rotation, std::optional<Floats> query_norm, std::optional<Floats> key_norm,
                         float epsilon, const Cache& cache, const Slots& slots) const {
     const Index rows = extent(qkv, 0), size = cache.layer.head_size;
-    require(extent(rotation, 0) == rows && extent(rotation, 1) == size, "each row needs a rotation of the head's size");
+    require(extent(rotation, 0) == rows && extent(rotation, 1) <= size, "each row needs a rotation within a head");
     require(length(slots.slots) == rows && slots.last_page < cache.num_pages, "each row needs a slot in the cache");
     const RotaryArgs args = {qkv.data(), rotation.data(), optional_vector(query_norm, size),
                              optional_vector(key_norm, size), slots.slots.data(), cache.layer, rows,
-                             cache.query_heads(qkv), epsilon};
+                             cache.query_heads(qkv), extent(rotation, 1), epsilon};
     nb::gil_scoped_release released;
     table_->rotate_and_store(args, threads_);
   }
@@ -227,7 +118,45 @@ class Kernels {
                    threads_);
   }
 
+  void delta_rule(Rows projected, const DeltaWeights& weights, Numbers states, Numbers history, const Scan& scan,
+                  Rows output) const {
+    const DeltaSizes& sizes = weights.sizes;
+    const Index rows = length(scan.parents), panel_size = sizes.key_size * kStateColumns, seats = scan.last_seat + 1;
+    require(extent(projected, 0) == rows && extent(projected, 1) == sizes.projected_width() &&
+                extent(output, 0) == rows && extent(output, 1) == sizes.value_heads * sizes.value_size,
+            "the delta rule's shapes differ");
+    require(Index(states.size()) >= seats * sizes.value_heads * sizes.state_panels() * panel_size &&
+                Index(history.size()) >= seats * (sizes.kernel_size - 1) * sizes.channels(),
+            "each request needs a seat in the states");
+    nb::gil_scoped_release released;
+    float* trials = scratch_floats(threads_ * panel_size + rows * sizes.mixed_width());
+    table_->delta_rule({projected.data(), output.data(), states.data(), history.data(), weights.convolution.data(),
+                        weights.decay_rates.data(), weights.decay_bias.data(), weights.norm.data(),
+                        scan.requests.data(), scan.request_of.data(), scan.parents.data(),
+                        trials + threads_ * panel_size, trials, sizes, rows, Index(scan.requests.size()),
+                        weights.epsilon},
+                       threads_);
+  }
+
  private:
+  // Applies the matrix's norm, if it has one, and describes the product that is left to do.
+  LinearArgs normed_product(const Rows& input, const Matrix& matrix, const Rows& output, bool add) const {
+    const Index rows = extent(input, 0), depth = extent(input, 1);
+    require(extent(matrix.panels, 2) == 2 * lanes(), "the matrix was packed for another instruction set");
+    require(extent(matrix.panels, 1) == depth && extent(output, 0) == rows && extent(output, 1) == matrix.width,
+            "the product's shapes differ");
+    require(!(add && matrix.gated), "a gated product cannot add to its output");
+    const float* source = input.data();
+    if (matrix.norm) {
+      float* normed = scratch_floats(rows * depth);
+      table_->norm({source, matrix.norm->data(), normed, rows, depth, matrix.epsilon}, threads_);
+      source = normed;
+    }
+    const Epilogue epilogue = matrix.gated ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
+    return {source, matrix.panels.data(), matrix.bias ? matrix.bias->data() : nullptr, output.data(), rows, depth,
+            matrix.width, matrix.num_panels, matrix.bf16, epilogue};
+  }
+
   const KernelTable* table_;
   int threads_;
 };
@@ -257,18 +186,31 @@ NB_MODULE(_native, module) {
   module.def("supports", [](const std::string& isa) { return table_for(isa) != nullptr; });
   module.def("race", race_rows);
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Stored, Index, bool, std::optional<Floats>, std::optional<Floats>, float>(),
+      .def(nb::init<Stored, Index, bool, std::optional<Floats>, std::optional<Floats>, float, Index>(),
            "panels"_a.noconvert(), "width"_a, "gated"_a, "bias"_a.noconvert().none(), "norm"_a.noconvert().none(),
-           "epsilon"_a);
+           "epsilon"_a, "count"_a = 1);
   nb::class_<Cache>(module, "Cache").def(nb::init<Stored, Stored>(), "keys"_a.noconvert(), "values"_a.noconvert());
   nb::class_<Slots>(module, "Slots").def(nb::init<Indices>());
   nb::class_<Views>(module, "Views")
       .def(nb::init<Indices, std::vector<Indices>, const Indices&, const Indices&, std::vector<Indices>>());
+  nb::class_<DeltaWeights>(module, "DeltaWeights")
+      .def(nb::init<Index, Index, Rows, Floats, Floats, Floats, float>(), "key_heads"_a, "key_size"_a,
+           "convolution"_a.noconvert(), "decay_rates"_a.noconvert(), "decay_bias"_a.noconvert(), "norm"_a.noconvert(),
+           "epsilon"_a);
+  nb::class_<Scan>(module, "Scan")
+      .def(nb::init<const Indices&, const Indices&, const Indices&, Indices, std::vector<Indices>>());
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("lanes", &Kernels::lanes)
       .def("norm", &Kernels::norm, "input"_a.noconvert(), "weight"_a.noconvert(), "epsilon"_a, "output"_a.noconvert())
       .def("linear", &Kernels::linear, "input"_a.noconvert(), "matrix"_a, "output"_a.noconvert(), "add"_a)
+      .def("gate", &Kernels::gate, "values"_a.noconvert(), "gates"_a.noconvert())
+      .def("add_weighted", &Kernels::add_weighted, "sources"_a.noconvert(), "places"_a, "weights"_a.noconvert(),
+           "output"_a.noconvert())
+      .def("grouped_linear", &Kernels::grouped_linear, "input"_a.noconvert(), "matrix"_a, "matrices"_a, "row_starts"_a,
+           "output"_a.noconvert())
+      .def("delta_rule", &Kernels::delta_rule, "projected"_a.noconvert(), "weights"_a, "states"_a.noconvert(),
+           "history"_a.noconvert(), "scan"_a, "output"_a.noconvert())
       .def("rotate_and_store", &Kernels::rotate_and_store, "qkv"_a.noconvert(), "rotation"_a.noconvert(),
            "query_norm"_a.noconvert().none(), "key_norm"_a.noconvert().none(), "epsilon"_a, "cache"_a, "slots"_a)
       .def("attend", &Kernels::attend, "qkv"_a.noconvert(), "cache"_a, "views"_a, "output"_a.noconvert());

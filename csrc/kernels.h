@@ -9,6 +9,7 @@ using Index = std::int64_t;
 
 constexpr Index kPageSize = 32;     // cache slots per page; a multiple of every panel width
 constexpr Index kMaxTileRows = 12;  // the tallest tile of any instruction set
+constexpr Index kStateColumns = 32;  // in a panel of a recurrent state; a multiple of every vector width
 
 struct Bf16 {
   std::uint16_t bits;
@@ -20,6 +21,21 @@ struct NormArgs {
   float* output;        // [rows, width]
   Index rows, width;
   float epsilon;
+};
+
+struct GateArgs {
+  float* values;       // [rows, width]
+  const float* gates;  // [rows, gate_width]
+  Index rows, width;
+  Index gate_width;  // the width, or 1
+};
+
+struct WeightedSumArgs {
+  const float* sources;  // [any number, width]
+  const Index* places;   // [rows, terms]: rows of the sources
+  const float* weights;  // [rows, terms]
+  float* output;         // [rows, width]
+  Index rows, terms, width;
 };
 
 enum class Epilogue { kStore, kAdd, kGate };
@@ -34,6 +50,12 @@ struct LinearArgs {
   Epilogue epilogue;
 };
 
+struct RowGroups {
+  const Index* matrices;    // [count]
+  const Index* row_starts;  // [count + 1]
+  Index count;
+};
+
 struct CacheLayer {
   void* keys;    // [pages, kv_heads, head_size, kPageSize]
   void* values;  // [pages, kv_heads, kPageSize, value_stride]
@@ -43,12 +65,13 @@ struct CacheLayer {
 
 struct RotaryArgs {
   float* qkv;               // [rows, query_heads + 2 * kv_heads, head_size]
-  const float* rotation;    // [rows, head_size]: the cosines, then the sines
+  const float* rotation;    // [rows, rotated]: the cosines, then the sines
   const float* query_norm;  // [head_size], or null
   const float* key_norm;    // [head_size], or null
   const Index* slots;       // [rows]
   CacheLayer cache;
   Index rows, query_heads;
+  Index rotated;  // how many of a head's first channels turn
   float epsilon;
 };
 
@@ -76,12 +99,52 @@ struct AttentionArgs {
   Index scratch_size;  // kMaxTileRows * (2 * score_stride + 2 * value_stride)
 };
 
+struct DeltaSizes {
+  Index key_heads, value_heads, key_size, value_size, kernel_size;
+
+  // Always inlined: the linker would otherwise pick one instruction set's copy for all.
+  [[gnu::always_inline]] Index channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
+  [[gnu::always_inline]] Index mixed_width() const { return channels() + 2 * value_heads; }
+  [[gnu::always_inline]] Index projected_width() const { return mixed_width() + value_heads * value_size; }
+  [[gnu::always_inline]] Index state_panels() const { return (value_size + kStateColumns - 1) / kStateColumns; }
+};
+
+// A request's first rows are certain, and advance its state. The others are tried on a copy, in the order of `steps`.
+struct ScanRequest {
+  Index seat, first_row, end_row, num_certain;
+  const Index* steps;  // a row follows its parent directly, unless that is certain
+  Index num_steps;
+};
+
+struct DeltaArgs {
+  const float* projected;    // [rows, projected_width]: queries, keys, values, gates, write strengths, decay steps
+  float* output;             // [rows, value_heads, value_size]
+  float* states;             // [seats, value_heads, state_panels, key_size, kStateColumns]
+  float* history;            // [seats, kernel_size - 1, channels]
+  const float* convolution;  // [kernel_size, channels]
+  const float* decay_rates;  // [value_heads]
+  const float* decay_bias;   // [value_heads]
+  const float* norm;         // [value_size]
+  const ScanRequest* requests;
+  const Index* request_of;  // [rows]
+  const Index* parents;     // [rows]: an earlier row of the same request, or -1
+  float* mixed;             // scratch: [rows, mixed_width]
+  float* trials;            // scratch: [threads, key_size, kStateColumns]
+  DeltaSizes sizes;
+  Index rows, num_requests;
+  float epsilon;
+};
+
 struct KernelTable {
   Index lanes, tile_rows;
   void (*norm)(const NormArgs&, int threads);
+  void (*gate)(const GateArgs&, int threads);
+  void (*add_weighted)(const WeightedSumArgs&, int threads);
   void (*linear)(const LinearArgs&, int threads);
+  void (*grouped_linear)(const LinearArgs&, const RowGroups&, int threads);
   void (*rotate_and_store)(const RotaryArgs&, int threads);
   void (*attend)(const AttentionArgs&, int threads);
+  void (*delta_rule)(const DeltaArgs&, int threads);
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512;

@@ -6,16 +6,13 @@
 namespace foredraft {
 namespace {
 
-constexpr Index kPrefetchBytes = 4096;          // enough lines in flight to cover the latency of memory
 constexpr Index kInputBlockBytes = 256 * 1024;  // input rows that stay in L2 while the panels stream past
 
 inline void write_columns(const LinearArgs& args, Index row, Index column, Vec values) {
-  const Index count = smaller(kLanes, args.width - column);
+  const Index count = args.width - column;
   if (count <= 0) return;
   float* target = args.output + row * args.width + column;
-  const bool add = args.epilogue == Epilogue::kAdd;
-  if (count == kLanes) return store(target, add ? load(target) + values : values);
-  for (Index lane = 0; lane < count; ++lane) target[lane] = add ? target[lane] + values[lane] : values[lane];
+  store(target, args.epilogue == Epilogue::kAdd ? load(target, count) + values : values, count);
 }
 
 inline void finish_row(const LinearArgs& args, Index row, Index panel, Pair sums) {
@@ -24,7 +21,7 @@ inline void finish_row(const LinearArgs& args, Index row, Index panel, Pair sums
     sums = {sums.first + bias.first, sums.second + bias.second};
   }
   if (args.epilogue == Epilogue::kGate)
-    return write_columns(args, row, panel * kLanes, sums.first / (1.0f + exponential(-sums.first)) * sums.second);
+    return write_columns(args, row, panel * kLanes, silu(sums.first) * sums.second);
   write_columns(args, row, panel * kPanel, sums.first);
   write_columns(args, row, panel * kPanel + kLanes, sums.second);
 }
@@ -46,6 +43,11 @@ void multiply_panel(const LinearArgs& args, Index first_row, Index rows, Index p
   }
 }
 
+inline void multiply_share(const LinearArgs& args, Index first_row, Index rows, Index share, Index shares) {
+  for (Index panel = args.num_panels * share / shares; panel < args.num_panels * (share + 1) / shares; ++panel)
+    args.bf16 ? multiply_panel<Bf16>(args, first_row, rows, panel) : multiply_panel<float>(args, first_row, rows, panel);
+}
+
 // Threads split panels and rows, never a sum.
 void linear(const LinearArgs& args, int threads) {
   const Index tiles = divide_up(args.rows, kTileRows);
@@ -58,8 +60,20 @@ void linear(const LinearArgs& args, int threads) {
     const Index block = task / shares, share = task % shares;
     const Index begin = tiles * block / blocks * kTileRows;
     const Index rows = smaller(args.rows, tiles * (block + 1) / blocks * kTileRows) - begin;
-    for (Index panel = args.num_panels * share / shares; panel < args.num_panels * (share + 1) / shares; ++panel)
-      args.bf16 ? multiply_panel<Bf16>(args, begin, rows, panel) : multiply_panel<float>(args, begin, rows, panel);
+    multiply_share(args, begin, rows, share, shares);
+  }
+}
+
+// Each run of rows meets its own matrix, out of many that lie end to end. Every panel is read once.
+void grouped_linear(const LinearArgs& args, const RowGroups& groups, int threads) {
+  const Index matrix_bytes = args.num_panels * args.depth * kPanel * (args.bf16 ? sizeof(Bf16) : sizeof(float));
+  const Index shares = smaller(args.num_panels, threads);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (Index task = 0; task < groups.count * shares; ++task) {
+    const Index group = task / shares, begin = groups.row_starts[group];
+    LinearArgs own = args;
+    own.panels = static_cast<const char*>(args.panels) + groups.matrices[group] * matrix_bytes;
+    multiply_share(own, begin, groups.row_starts[group + 1] - begin, task % shares, shares);
   }
 }
 

@@ -1,4 +1,4 @@
-// Kernels that treat each row alone: RMS norm, and head norm with rotation and the cache write.
+// Kernels that treat each row alone: RMS norm, gates, the experts' sum, and head norm with rotation and the cache write.
 #pragma once
 
 #include "vector.h"
@@ -8,15 +8,19 @@ namespace {
 
 constexpr Index kRowsWorthThreads = 16;
 
-inline void norm_row(const float* input, const float* weight, float* output, Index width, float epsilon) {
+inline float sum_squares(const float* input, Index width) {
   Vec squares = {};
   Index column = 0;
   for (; column + kLanes <= width; column += kLanes)
     squares = multiply_add(load(input + column), load(input + column), squares);
   float total = sum_lanes(squares);
   for (; column < width; ++column) total += input[column] * input[column];
-  const float scale = 1.0f / __builtin_sqrtf(total / width + epsilon);
-  for (column = 0; column < width; ++column) output[column] = input[column] * scale * weight[column];
+  return total;
+}
+
+inline void norm_row(const float* input, const float* weight, float* output, Index width, float epsilon) {
+  const float scale = 1.0f / __builtin_sqrtf(sum_squares(input, width) / width + epsilon);
+  for (Index column = 0; column < width; ++column) output[column] = input[column] * scale * weight[column];
 }
 
 // An OpenMP region of one thread is not free, so few rows skip it altogether.
@@ -36,6 +40,28 @@ void norm(const NormArgs& args, int threads) {
   });
 }
 
+void gate(const GateArgs& args, int threads) {
+  for_each_row(args.rows, threads, [&](Index row) {
+    float* values = args.values + row * args.width;
+    const float* gates = args.gates + row * args.gate_width;
+    for (Index i = 0; i < args.width; i += kLanes) {
+      const Vec logits = args.gate_width == 1 ? splat(*gates) : load(gates + i, args.width - i);
+      store(values + i, load(values + i, args.width - i) / (1.0f + exponential(-logits)), args.width - i);
+    }
+  });
+}
+
+void add_weighted(const WeightedSumArgs& args, int threads) {
+  for_each_row(args.rows, threads, [&](Index row) {
+    float* output = args.output + row * args.width;
+    for (Index term = row * args.terms; term < (row + 1) * args.terms; ++term) {
+      const float* source = args.sources + args.places[term] * args.width;
+      const float weight = args.weights[term];
+      for (Index i = 0; i < args.width; ++i) output[i] += weight * source[i];
+    }
+  });
+}
+
 inline void rotate_head(float* head, const float* rotation, Index half) {
   for (Index i = 0; i < half; ++i) {
     const float x = head[i], y = head[half + i], cosine = rotation[i], sine = rotation[half + i];
@@ -52,7 +78,7 @@ void rotate_and_store_row(const RotaryArgs& args, Index row) {
   for (Index head = 0; head < args.query_heads + cache.kv_heads; ++head) {
     const float* weight = head < args.query_heads ? args.query_norm : args.key_norm;
     if (weight) norm_row(heads + head * size, weight, heads + head * size, size, args.epsilon);
-    rotate_head(heads + head * size, args.rotation + row * size, size / 2);
+    rotate_head(heads + head * size, args.rotation + row * args.rotated, args.rotated / 2);
   }
   const Index page = args.slots[row] / kPageSize, offset = args.slots[row] % kPageSize;
   for (Index head = 0; head < cache.kv_heads; ++head) {

@@ -5,12 +5,14 @@
 #pragma once
 
 #include "attention.h"
+#include "delta.h"
 #include "linear.h"
 #include "rowwise.h"
 
 namespace foredraft {
 namespace {
 static_assert(kTileRows <= kMaxTileRows && kPageSize % kPanel == 0);
-constexpr KernelTable kTable = {kLanes, kTileRows, norm, linear, rotate_and_store, attend};
+constexpr KernelTable kTable = {
+    kLanes, kTileRows, norm, gate, add_weighted, linear, grouped_linear, rotate_and_store, attend, delta_rule};
 }  // namespace
 }  // namespace foredraft

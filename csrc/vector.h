@@ -10,6 +10,7 @@ using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr Index kPanel = 2 * kLanes;  // columns in a panel
 constexpr Index kCacheLine = 64;
+constexpr Index kPrefetchBytes = 4096;  // enough lines in flight to cover the latency of memory
 
 inline Index smaller(Index a, Index b) { return a < b ? a : b; }
 inline Index larger(Index a, Index b) { return a > b ? a : b; }
@@ -24,6 +25,24 @@ inline Vec load(const float* source) {
 }
 
 inline void store(float* target, Vec vector) { __builtin_memcpy(target, &vector, sizeof vector); }
+
+// These touch at most `count` floats, and none if it is negative. The missing lanes load as zero.
+inline Vec load(const float* source, Index count) {
+  if (count >= kLanes) return load(source);
+  Vec vector = {};
+  for (Index lane = 0; lane < count; ++lane) vector[lane] = source[lane];
+  return vector;
+}
+
+inline void store(float* target, Vec vector, Index count) {
+  if (count >= kLanes) return store(target, vector);
+  for (Index lane = 0; lane < count; ++lane) target[lane] = vector[lane];
+}
+
+// The address may lie past the array, so it is computed as an integer.
+inline void prefetch(const void* start, Index bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(start) + bytes_ahead), 0, 2);
+}
 
 // One step of a panel. Two bf16 columns share a 32-bit lane, so that each widens with one instruction:
 // `first` gets the even columns and `second` the odd ones. In fp32 they get the two halves.
@@ -89,6 +108,8 @@ inline Vec exponential(Vec x) {
   const Vec power = (Vec)(((Bits)shifted + 127) << 23);
   return underflows ? Vec{} : series * power;
 }
+
+inline Vec silu(Vec x) { return x / (1.0f + exponential(-x)); }
 
 }  // namespace
 }  // namespace foredraft

@@ -1,0 +1,124 @@
+// Gated DeltaNet, one row after another: convolution, the delta rule and the gated norm.
+//
+// A row goes through the same arithmetic whether it is prefilled, decoded, verified or replayed.
+#pragma once
+
+#include <omp.h>
+
+#include "rowwise.h"
+
+namespace foredraft {
+namespace {
+
+constexpr Index kStateVectors = kStateColumns / kLanes;
+
+inline void scale_to_length(float* head, Index size, float length) {
+  const float scale = length / __builtin_sqrtf(sum_squares(head, size) + 1e-6f);
+  for (Index i = 0; i < size; ++i) head[i] *= scale;
+}
+
+// The convolution's input `lag` tokens before a row: an ancestor's, or else one that the request's history keeps.
+inline const float* earlier_input(const DeltaArgs& args, const ScanRequest& request, Index row, Index lag) {
+  for (; lag > 0 && row >= 0; --lag) row = args.parents[row];
+  if (row >= 0) return args.projected + row * args.sizes.projected_width();
+  const Index kept = args.sizes.kernel_size - 1;
+  return args.history + (request.seat * kept + kept - 1 - lag) * args.sizes.channels();
+}
+
+// Writes the row's [queries; keys; values; write strengths; decay factors].
+inline void mix_row(const DeltaArgs& args, Index row) {
+  const DeltaSizes& sizes = args.sizes;
+  const Index channels = sizes.channels();
+  float* mixed = args.mixed + row * sizes.mixed_width();
+  for (Index channel = 0; channel < channels; ++channel) mixed[channel] = 0;
+  for (Index tap = 0; tap < sizes.kernel_size; ++tap) {
+    const float* input = earlier_input(args, args.requests[args.request_of[row]], row, sizes.kernel_size - 1 - tap);
+    const float* weights = args.convolution + tap * channels;
+    for (Index channel = 0; channel < channels; ++channel) mixed[channel] += weights[channel] * input[channel];
+  }
+  for (Index i = 0; i < channels; i += kLanes) store(mixed + i, silu(load(mixed + i, channels - i)), channels - i);
+  const float query_length = 1.0f / __builtin_sqrtf(float(sizes.key_size));
+  for (Index head = 0; head < 2 * sizes.key_heads; ++head)
+    scale_to_length(mixed + head * sizes.key_size, sizes.key_size, head < sizes.key_heads ? query_length : 1.0f);
+
+  const float* strengths = args.projected + (row + 1) * sizes.projected_width() - 2 * sizes.value_heads;
+  for (Index head = 0; head < sizes.value_heads; ++head) {
+    const float step = strengths[sizes.value_heads + head] + args.decay_bias[head];
+    const float softplus = step > 20.0f ? step : __builtin_log1pf(__builtin_expf(step));
+    mixed[channels + head] = 1.0f / (1.0f + __builtin_expf(-strengths[head]));
+    mixed[channels + sizes.value_heads + head] = __builtin_expf(-args.decay_rates[head] * softplus);
+  }
+}
+
+// Oldest first, so that an input which only moves up is read before it is overwritten.
+inline void keep_history(const DeltaArgs& args, const ScanRequest& request) {
+  const Index kept = args.sizes.kernel_size - 1, channels = args.sizes.channels();
+  for (Index place = 0; place < kept && request.num_certain > 0; ++place)
+    __builtin_memcpy(args.history + (request.seat * kept + place) * channels,
+                     earlier_input(args, request, request.first_row + request.num_certain - 1, kept - 1 - place),
+                     channels * sizeof(float));
+}
+
+// A state's columns never mix, so a panel of them takes all of its steps while it is in the nearest cache.
+inline void step_panel(const DeltaArgs& args, Index row, Index head, Index column, const float* before, float* after) {
+  const DeltaSizes& sizes = args.sizes;
+  const float* mixed = args.mixed + row * sizes.mixed_width();
+  const float* query = mixed + head / (sizes.value_heads / sizes.key_heads) * sizes.key_size;
+  const float* key = query + sizes.key_heads * sizes.key_size;
+  const float* value = mixed + 2 * sizes.key_heads * sizes.key_size + head * sizes.value_size + column;
+  const float strength = mixed[sizes.channels() + head], decay = mixed[sizes.channels() + sizes.value_heads + head];
+  const Index count = sizes.value_size - column;
+
+  Vec change[kStateVectors] = {}, read[kStateVectors] = {};
+  for (Index i = 0; i < sizes.key_size; ++i) {
+    for (Index line = 0; line < kStateColumns * Index(sizeof(float)); line += kCacheLine)
+      prefetch(before + i * kStateColumns, kPrefetchBytes + line);
+    for (Index v = 0; v < kStateVectors; ++v)
+      change[v] = multiply_add(splat(key[i]), load(before + i * kStateColumns + v * kLanes), change[v]);
+  }
+  for (Index v = 0; v < kStateVectors; ++v)
+    change[v] = strength * (load(value + v * kLanes, count - v * kLanes) - decay * change[v]);
+  for (Index i = 0; i < sizes.key_size; ++i)
+    for (Index v = 0; v < kStateVectors; ++v) {
+      const Index at = i * kStateColumns + v * kLanes;
+      const Vec state = multiply_add(splat(key[i]), change[v], decay * load(before + at));
+      store(after + at, state);
+      read[v] = multiply_add(splat(query[i]), state, read[v]);
+    }
+  float* output = args.output + (row * sizes.value_heads + head) * sizes.value_size + column;
+  for (Index v = 0; v < kStateVectors; ++v) store(output + v * kLanes, read[v], count - v * kLanes);
+}
+
+inline void scan_head(const DeltaArgs& args, const ScanRequest& request, Index head, float* trial) {
+  const DeltaSizes& sizes = args.sizes;
+  const Index size = sizes.value_size, panel_size = sizes.key_size * kStateColumns;
+  const Index first_tentative = request.first_row + request.num_certain;
+  float* panel = args.states + (request.seat * sizes.value_heads + head) * sizes.state_panels() * panel_size;
+  for (Index column = 0; column < size; column += kStateColumns, panel += panel_size) {
+    for (Index row = request.first_row; row < first_tentative; ++row) step_panel(args, row, head, column, panel, panel);
+    for (Index step = 0; step < request.num_steps; ++step) {
+      const Index row = request.steps[step];
+      step_panel(args, row, head, column, args.parents[row] < first_tentative ? panel : trial, trial);
+    }
+  }
+  for (Index row = request.first_row; row < request.end_row; ++row) {
+    float* output = args.output + (row * sizes.value_heads + head) * size;
+    const float* gates = args.projected + row * sizes.projected_width() + sizes.channels() + head * size;
+    norm_row(output, args.norm, output, size, args.epsilon);
+    for (Index i = 0; i < size; i += kLanes)
+      store(output + i, load(output + i, size - i) * silu(load(gates + i, size - i)), size - i);
+  }
+}
+
+void delta_rule(const DeltaArgs& args, int threads) {
+  for_each_row(args.rows, threads, [&](Index row) { mix_row(args, row); });
+  for (Index request = 0; request < args.num_requests; ++request) keep_history(args, args.requests[request]);
+  const Index heads = args.sizes.value_heads;
+#pragma omp parallel for schedule(guided) num_threads(threads)
+  for (Index task = 0; task < args.num_requests * heads; ++task)
+    scan_head(args, args.requests[task / heads], task % heads,
+              args.trials + omp_get_thread_num() * args.sizes.key_size * kStateColumns);
+}
+
+}  // namespace
+}  // namespace foredraft
