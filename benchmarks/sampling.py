@@ -14,7 +14,7 @@ from foredraft.bench.results import processor_name
 from foredraft.config import EngineConfig
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
-from foredraft.engine.prompts import encode_prompts
+from foredraft.engine.prompts import EncodedPrompt, encode_prompts
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True, seed=0)
 ARMS = {
@@ -34,10 +34,12 @@ ARMS = {
 }
 
 
-def measure(engines: dict[str, Engine], prompts: list[list[int]], num_steps: int, speculate: bool) -> None:
+def measure(engines: dict[str, Engine], prompts: list[EncodedPrompt], num_steps: int, speculate: bool) -> None:
     seconds, num_tokens = dict.fromkeys(ARMS, 0.0), dict.fromkeys(ARMS, 0)
     for prompt in prompts:
-        replies = {name: engines[name].submit(prompt, replace(arm, speculate=speculate)) for name, arm in ARMS.items()}
+        replies = {
+            name: engines[name].submit(prompt.tokens, replace(arm, speculate=speculate)) for name, arm in ARMS.items()
+        }
         for engine in engines.values():
             engine.step()  # the prefill
         for _ in range(num_steps):

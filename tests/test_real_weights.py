@@ -1,21 +1,25 @@
 """SmolLM2's real weights, with the bundled drafter and with the others."""
 
+import itertools
 import json
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from transformers import AutoModel, Qwen2_5_VLVisionConfig, Qwen2VLImageProcessorPil
 
 from foredraft import SamplingParams
 from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.config import DEFAULT_MODEL, EngineConfig
+from foredraft.conversation import with_images
 from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafter
 from foredraft.engine.loading import load
-from foredraft.engine.prompts import encode_prompts
+from foredraft.engine.prompts import encode_conversation, encode_prompts
 from foredraft.models.checkpoint import Checkpoint
-from tests.support import families, tiny
+from tests.support import families, tiny, vision
 from tests.support.engines import SMOLLM2_135M, complete, drain, engine_with, greedy
 
 MEASURE_MEMORY = """
@@ -37,7 +41,7 @@ def loaded():
 def run(loaded, num_prompts, max_tokens, draft_tokens, batch_size):
     engine = engine_with(loaded, loaded.drafter if draft_tokens else None, draft_tokens, max_num_seqs=batch_size)
     ((_, prompts),) = prompt_sets(["gsm8k"], num_prompts)
-    completions = complete(engine, encode_prompts(engine, prompts), greedy(max_tokens))
+    completions = complete(engine, [each.tokens for each in encode_prompts(engine, prompts)], greedy(max_tokens))
     return [completion.token_ids for completion in completions], [completion.steps for completion in completions]
 
 
@@ -72,7 +76,7 @@ def test_resident_memory_is_the_weights_the_pages_and_at_most_600_mb():
 
 def with_drafter(loaded, drafter, **options):
     config = replace(loaded.config, drafter=drafter, **options)
-    return replace(loaded, config=config).with_drafter(select_drafter(config, loaded.target.spec))
+    return replace(loaded, config=config).with_drafter(select_drafter(config, None, loaded.target.spec))
 
 
 def assert_seeded_output_is_plain(loaded, drafters):
@@ -120,3 +124,46 @@ def test_on_an_interleaved_twin_each_drafter_gets_its_own_layout_and_its_whole_a
         assert (pair.layout.name, "probe" in pair.layout.source) == (layout, True)
         assert run(pair, 3, 40, 3, 3) == expected
     assert sum(run(with_drafter(twin, folder, draft_rope="split-half"), 3, 40, 3, 3)[1]) > 1.2 * sum(expected[1])
+
+
+def mrope_twin(folder):
+    """Qwen2.5-VL with SmolLM2 as its text model and a tiny random tower: the same function on text."""
+    original = Checkpoint(DEFAULT_MODEL)
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 960}
+    config = {
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "model_type": "qwen2_5_vl",
+        "rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]},
+        "vision_config": tower,
+        "image_token_id": 3,  # <repo_name>, which no chat has
+    }
+    visual = tiny.randomised(AutoModel.from_config(Qwen2_5_VLVisionConfig(**tower)), seed=0).state_dict()
+    tensors = {f"visual.{name}": (0.1 if "merger.mlp.2" in name else 1) * t.bfloat16() for name, t in visual.items()}
+    for layer, (name, size) in itertools.product(range(32), {"q": 960, "k": 320, "v": 320}.items()):
+        tensors[f"model.layers.{layer}.self_attn.{name}_proj.bias"] = torch.zeros(size)
+    tiny.edited_copy(original.folder, folder, config, tensors)
+    Qwen2VLImageProcessorPil().save_pretrained(folder)
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    content = "(message.content if message.content is string else '<repo_name>' + message.content[1].text)"
+    (folder / "chat_template.jinja").write_text(template.replace("message['content']", content))
+    return folder
+
+
+@pytest.mark.real_model
+def test_on_an_mrope_twin_the_accept_length_holds_up_after_an_image(loaded, tmp_path):
+    twin = load(EngineConfig(model=mrope_twin(tmp_path)))
+    assert run(twin, 3, 24, 3, 3) == run(loaded, 3, 24, 3, 3)
+    ((_, prompts),) = prompt_sets(["gsm8k"], 16)
+
+    def accept_length(images):
+        engine = engine_with(twin, twin.drafter, 5)
+        encoded = [encode_conversation(engine, [with_images(prompt.messages[0], images)]) for prompt in prompts]
+        replies = [engine.submit(prompt.tokens, greedy(96), prompt.timeline) for prompt in encoded]
+        drain(engine)
+        lag = len(encoded[0].tokens) - encoded[0].timeline.position(len(encoded[0].tokens))[0]
+        assert lag == (64 - 8) * len(images)
+        return sum(len(reply.token_ids) - 1 for reply in replies) / sum(reply.steps for reply in replies)
+
+    with_image, without = accept_length([vision.picture(224, 224)]), accept_length([])
+    assert without > 1.8
+    assert with_image == pytest.approx(without, rel=0.1)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.timeline import TEXT_ONLY, Position, Timeline
+
 PAGE_SIZE = 32
 """Cache slots per page."""
 
@@ -54,8 +56,13 @@ class Span:
     tokens: Sequence[int]
     parents: Sequence[int]
     num_cached: int
-    first_position: int
     pages: Sequence[int]
+    timeline: Timeline = TEXT_ONLY
+    num_tentative: int = 0  # the last rows, which may be rejected. Those before them are a chain, and they hang from it
+
+    @property
+    def num_certain(self) -> int:
+        return len(self.tokens) - self.num_tentative
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +82,7 @@ class Batch:
     row_starts: list[int]  # [requests + 1]
     tokens: list[int]  # [rows]
     indices: list[int]  # [rows] place in the sequence; siblings share one
-    positions: list[int]  # [rows] rotary position
+    positions: list[Position]  # [rows] the target's rotary position
     slots: list[int]  # [rows] place in the cache
 
     @classmethod
@@ -90,7 +97,7 @@ class Batch:
             for row, (token, depth) in enumerate(zip(span.tokens, depths, strict=True)):
                 batch.tokens.append(token)
                 batch.indices.append(span.num_cached + depth)
-                batch.positions.append(span.first_position + depth)
+                batch.positions.append(span.timeline.position(span.num_cached + depth))
                 batch.slots.append(slot_of(span.pages, span.num_cached + row))
             batch.row_starts.append(len(batch.tokens))
         return batch

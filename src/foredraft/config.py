@@ -10,6 +10,9 @@ from foredraft.errors import OptionError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MAX_NUM_SEQS = 32
 DEFAULT_MAX_NUM_BATCHED_TOKENS = 512
+DEFAULT_MAX_IMAGES = 16
+DEFAULT_MAX_IMAGE_PIXELS = 64 << 20
+MOST_IMAGE_PIXELS = 178_956_970  # Pillow opens nothing larger
 MAX_THREADS = 1024
 
 Name = str | os.PathLike[str]
@@ -54,6 +57,8 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     tensor_parallel_size: int = 1
     threads: int | None = None
+    max_images: int = DEFAULT_MAX_IMAGES
+    max_image_pixels: int = DEFAULT_MAX_IMAGE_PIXELS
 
     def __post_init__(self) -> None:
         _check_name("model", self.model)
@@ -62,8 +67,9 @@ class EngineConfig:
         check_choice("weights", self.weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
         check_choice("draft_weights", self.draft_weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
         check_choice("backend", self.backend, ["auto", "cpu", "torch"], ["cuda"])
-        for option in ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size"):
+        for option in ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "max_images"):
             check_count(option, getattr(self, option))
+        check_count("max_image_pixels", self.max_image_pixels, most=MOST_IMAGE_PIXELS)
         for option in ("max_model_len", "kv_cache_memory_bytes"):
             if getattr(self, option) is not None:
                 check_count(option, getattr(self, option))
@@ -85,10 +91,7 @@ class EngineConfig:
         return self.drafter[0] if self.drafter else "none"
 
     def _check_drafting(self) -> None:
-        name = self.drafter_name
-        _check_name("drafter", name)
-        if name == "mtp":
-            raise not_supported_yet("--drafter mtp", "use auto, none, bundled, ngram, or a hub id or folder")
+        _check_name("drafter", self.drafter_name)
         if self.draft_tokens != "auto":
             check_count("draft_tokens", self.draft_tokens)
 

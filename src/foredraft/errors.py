@@ -1,5 +1,8 @@
 """Mistakes that a user can make. Each message is one line that names the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ForedraftError(Exception):
     """Base class of every error that is caused by input and not by a fault in Foredraft."""
@@ -34,3 +37,12 @@ class InsufficientMemoryError(ForedraftError):
 
 class TrainingError(ForedraftError):
     """A training run cannot start or go on."""
+
+
+@contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """Says where a faulty prompt came from."""
+    try:
+        yield
+    except PromptError as error:
+        raise PromptError(f"{origin}: {error}" if origin else str(error)) from None

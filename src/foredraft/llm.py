@@ -6,19 +6,21 @@ from contextlib import contextmanager
 from typing import Literal, Self, cast
 
 from foredraft.config import (
+    DEFAULT_MAX_IMAGE_PIXELS,
+    DEFAULT_MAX_IMAGES,
     DEFAULT_MAX_NUM_BATCHED_TOKENS,
     DEFAULT_MAX_NUM_SEQS,
     DEFAULT_MODEL,
     EngineConfig,
     Name,
 )
+from foredraft.conversation import Conversation
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
-from foredraft.engine.prompts import encode_conversation, encode_raw
+from foredraft.engine.prompts import EncodedPrompt, encode_conversation, encode_raw
 from foredraft.engine.reply import Reply
-from foredraft.errors import ForedraftError, OptionError, PromptError
-from foredraft.prompt_files import blaming
-from foredraft.request import Completion, Conversation, Delta, SamplingParams
+from foredraft.errors import ForedraftError, OptionError, PromptError, blaming
+from foredraft.request import Completion, Delta, SamplingParams
 
 Prompt = str | Sequence[int]
 
@@ -46,6 +48,8 @@ class LLM:
         kv_cache_memory_bytes: int | None = None,
         tensor_parallel_size: int = 1,
         threads: int | None = None,
+        max_images: int = DEFAULT_MAX_IMAGES,
+        max_image_pixels: int = DEFAULT_MAX_IMAGE_PIXELS,
     ) -> None:
         config = EngineConfig(
             model=model,
@@ -62,6 +66,8 @@ class LLM:
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             tensor_parallel_size=tensor_parallel_size,
             threads=threads,
+            max_images=max_images,
+            max_image_pixels=max_image_pixels,
         )
         self._engine: Engine | None = load(config).engine()
         # The garbage collector can close an abandoned stream on any thread, even in the middle of a step.
@@ -99,7 +105,7 @@ class LLM:
         return self._complete(checked)
 
     def chat(self, messages: Conversation, params: SamplingParams | None = None) -> Completion:
-        """The assistant's next turn."""
+        """The assistant's next turn. A message's content is a string, or a list of text and image parts."""
         with self._open() as engine:
             request = encode_conversation(engine, messages), _checked(engine, params)
         return self._complete([request])[0]
@@ -120,14 +126,14 @@ class LLM:
                 prompt = encode_raw(engine, cast(Prompt, messages))
             return self._deltas(prompt, _checked(engine, params))
 
-    def _complete(self, requests: Sequence[tuple[list[int], SamplingParams]]) -> list[Completion]:
+    def _complete(self, requests: Sequence[tuple[EncodedPrompt, SamplingParams]]) -> list[Completion]:
         with self._submitted(requests) as replies:
             for reply in replies:
                 while reply.finish_reason is None:
                     self._advance(reply)
             return [reply.completion(index) for index, reply in enumerate(replies)]
 
-    def _deltas(self, prompt: list[int], params: SamplingParams) -> Generator[Delta, None, None]:
+    def _deltas(self, prompt: EncodedPrompt, params: SamplingParams) -> Generator[Delta, None, None]:
         with self._submitted([(prompt, params)]) as (reply,):
             while True:
                 with self._lock:
@@ -146,11 +152,11 @@ class LLM:
                 engine.step()
 
     @contextmanager
-    def _submitted(self, requests: Sequence[tuple[list[int], SamplingParams]]) -> Iterator[list[Reply]]:
+    def _submitted(self, requests: Sequence[tuple[EncodedPrompt, SamplingParams]]) -> Iterator[list[Reply]]:
         replies: list[Reply] = []
         try:
             with self._open() as engine:
-                replies.extend(engine.submit(prompt, params) for prompt, params in requests)
+                replies.extend(engine.submit(prompt.tokens, params, prompt.timeline) for prompt, params in requests)
             del engine  # a suspended stream must not keep the weights alive after close()
             yield replies
         finally:

@@ -3,13 +3,12 @@
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.errors import PromptError
-from foredraft.request import Conversation, check_conversation
+from foredraft.conversation import Conversation, Dialogue
+from foredraft.errors import PromptError, blaming
 
 _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -34,16 +33,9 @@ class Prompt:
     def raw_text(self) -> str:
         if len(self.messages) > 1:
             raise PromptError(f"--raw takes one message, and there are {len(self.messages)}; leave --raw out")
-        return str(self.messages[0]["content"])
-
-
-@contextmanager
-def blaming(origin: str) -> Iterator[None]:
-    """Says where a faulty prompt came from."""
-    try:
-        yield
-    except PromptError as error:
-        raise PromptError(f"{origin}: {error}" if origin else str(error)) from None
+        if (dialogue := Dialogue.of(self.messages)).images:
+            raise PromptError("an image needs the chat template, which gives it its place; leave --raw out")
+        return str(dialogue.as_strings()[0]["content"])
 
 
 def read_prompt_files(paths: Iterable[Path], limit: int | None = None) -> list[Prompt]:
@@ -102,7 +94,7 @@ def _parse_json(index: int, line: str, origin: str) -> Prompt:
     if type(id) not in (str, int):
         raise PromptError('"id" must be a string or a whole number')
     if "messages" in record:
-        check_conversation(record["messages"])
+        Dialogue.of(record["messages"])
         return Prompt(id, record["messages"], origin)
     if not isinstance(record["prompt"], str):
         raise PromptError('"prompt" must be a string')

@@ -6,22 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from foredraft.config import check_count, flag
-from foredraft.errors import OptionError, PromptError
+from foredraft.errors import OptionError
+from foredraft.timeline import TEXT_ONLY, Timeline
 
 DEFAULT_MAX_TOKENS = 512
 
 FinishReason = Literal["stop", "length"]
-Conversation = Sequence[Mapping[str, object]]
-
-
-def check_conversation(messages: object) -> None:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise PromptError('messages must be a list of one or more {"role": ..., "content": ...}')
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise PromptError(f'message {number} needs a "role" and a "content"')
-        if not isinstance(message.get("content"), str):
-            raise PromptError(f'the "content" of message {number} must be a string; parts and images are not supported')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +148,7 @@ class Request:
     num_prompt_tokens: int
     max_length: int  # of `tokens`
     speculate: bool
+    timeline: Timeline = TEXT_ONLY
     num_cached: int = 0
     pages: list[int] = field(default_factory=list)
 

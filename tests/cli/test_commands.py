@@ -70,8 +70,6 @@ def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_lla
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("generate hi --image a.png", "--image"),
-        ("generate hi --drafter mtp", "--drafter mtp"),
         ("generate hi --drafter a --drafter b", "repeated --drafter"),
         ("generate hi --weights int8", "--weights int8"),
         ("generate hi --draft-weights int4", "--draft-weights int4"),

@@ -47,7 +47,7 @@ def test_a_replay_gives_the_accept_length_that_the_engine_gets(tiny_llama, tiny_
         drafter = tiny.edited_copy(drafter, tmp_path / "drafter", tensors={"lm_head.weight": own})
     loaded = load(EngineConfig(model=model, drafter=drafter))
     engine = loaded.engine()
-    prompts = [encode_conversation(engine, [{"role": "user", "content": text}])[-128:] for text in PROMPTS[:6]]
+    prompts = [encode_conversation(engine, [{"role": "user", "content": text}]).tokens[-128:] for text in PROMPTS[:6]]
     completions = complete(engine, prompts, greedy(30))
     served = sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
     probe = Probe(loaded.target, loaded.tokenizer, loaded.limits(), loaded.drafter.taps, 6, 30)
@@ -150,6 +150,6 @@ def shared_probe(default_target):
 def test_a_planted_mistake_is_named(default_target, shared_probe, tmp_path, key, wrong, named):
     fields = DrafterConfig.recognise("", Checkpoint(BUNDLED_FOLDER).config).with_key(key, wrong).fields
     selected = select_drafter(
-        EngineConfig(drafter=tiny.edited_copy(BUNDLED_FOLDER, tmp_path, fields)), default_target.target.spec
+        EngineConfig(drafter=tiny.edited_copy(BUNDLED_FOLDER, tmp_path, fields)), None, default_target.target.spec
     )
     assert named in examine(default_target.with_drafter(selected), selected, lambda share: None).fault

@@ -6,7 +6,7 @@ import torch
 from foredraft import LLM, ForedraftError
 from foredraft.config import EngineConfig
 from foredraft.drafters.selection import select_drafter
-from foredraft.layers.attention import Mask
+from foredraft.layers.shapes import Mask
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from tests.support import tiny
@@ -14,7 +14,9 @@ from tests.support.engines import REAL_CONFIGS, greedy
 
 
 def select(target, drafter, **options):
-    return select_drafter(EngineConfig(drafter=drafter, **options), TargetSpec.read(Checkpoint(target)))
+    return select_drafter(
+        EngineConfig(drafter=drafter, **options), Checkpoint(target), TargetSpec.read(Checkpoint(target))
+    )
 
 
 def nested(**keys):
@@ -30,7 +32,7 @@ def real_spec(name, hidden_size=4096, num_layers=36, vocab_size=151936):
     target = TargetSpec.read(Checkpoint(REAL_CONFIGS / "Qwen3-8B"))
     stack = replace(target.stack, hidden_size=hidden_size, masks=(Mask(),) * num_layers)
     selected = select_drafter(
-        EngineConfig(drafter=REAL_CONFIGS / name), replace(target, stack=stack, vocab_size=vocab_size)
+        EngineConfig(drafter=REAL_CONFIGS / name), None, replace(target, stack=stack, vocab_size=vocab_size)
     )
     return selected.method, selected.features.spec
 

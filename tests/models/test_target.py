@@ -4,13 +4,12 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from foredraft import LLM
-from foredraft.batch import Batch, Span, chain_parents
-from foredraft.cache.kv import KVCache
 from tests.support import tiny
-from tests.support.engines import SMOLLM2_135M, greedy, loaded_target
+from tests.support.engines import SMOLLM2_135M, greedy, loaded_target, logits_in_chunks
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -27,18 +26,29 @@ ARCHITECTURES = {
     "ernie 4.5": ("ernie4_5", {"head_dim": 16}),
     "ernie 4.5, biased": ("ernie4_5", {"head_dim": 12, "use_bias": True}),
     "qwen3": ("qwen3", {"head_dim": 20}),
+    "qwen3 moe": ("qwen3_moe", tiny.EXPERTS | {"norm_topk_prob": True, "head_dim": 20}),
+    "qwen3 moe, some layers, windows": (
+        "qwen3_moe",
+        tiny.EXPERTS
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [3], "use_sliding_window": True, "sliding_window": 11},
+    ),
+    "qwen3.5": ("qwen3_5_text", tiny.HYBRID),
+    "qwen3.5, tied, biased and yarn": (
+        "qwen3_5_text",
+        tiny.HYBRID
+        | {
+            "tie_word_embeddings": True,
+            "attention_bias": True,
+            "rope_parameters": tiny.HYBRID["rope_parameters"] | YARN | SHORT,
+        },
+    ),
+    "qwen3.5, no attention": (
+        "qwen3_5_text",
+        tiny.HYBRID | {"layer_types": ["linear_attention"] * 4, "linear_conv_kernel_dim": 2},
+    ),
+    "qwen3.5 moe": ("qwen3_5_moe_text", tiny.HYBRID | tiny.EXPERTS | tiny.SHARED_EXPERT),
     "qwen3, yarn, windows and biases": ("qwen3", {"rope_parameters": YARN | SHORT, "attention_bias": True} | SLIDING),
 }
-
-
-def logits_in_chunks(target, tokens, chunk, taps=()):
-    cache, outputs = KVCache(target.ops, target.cache_shape, 4), []
-    for start in range(0, len(tokens), chunk):
-        part = tokens[start : start + chunk]
-        batch = Batch.of([Span(0, part, chain_parents(len(part)), start, start, [3, 0, 2])])
-        outputs.append(target.forward(batch, cache, taps))
-    features = torch.cat([output.features for output in outputs]) if taps else None
-    return torch.cat([target.head(output.hidden) for output in outputs]), features
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -48,7 +58,7 @@ def test_logits_and_taps_match_transformers(tmp_path, name, backend):
     model_type, overrides = ARCHITECTURES[name]
     reference, tokens, taps = tiny.target(model_type, **overrides), tiny.random_tokens(90, seed=0), [2, 0, 4]
     target = loaded_target(tiny.save_target(tmp_path, reference), backend=backend).target
-    expected = reference(torch.tensor([tokens]), output_hidden_states=True)
+    expected = reference(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
     logits, features = logits_in_chunks(target, tokens, 37, taps)
     torch.testing.assert_close(logits, expected.logits[0], rtol=0, atol=3e-4)
     expected_features = torch.cat([expected.hidden_states[tap][0] for tap in taps], dim=1)
@@ -70,13 +80,34 @@ def test_the_older_spelling_of_rope_scaling_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["fp32", "bf16"])
-def test_logits_are_bit_identical_for_any_chunk_and_thread_count(tiny_llama, weights):
+@pytest.mark.parametrize("name", ["llama", "qwen3 moe, some layers, windows", "qwen3.5 moe"])
+def test_logits_are_bit_identical_for_any_chunk_and_thread_count(tmp_path, name, weights):
+    tiny.save_target(tmp_path, tiny.target(ARCHITECTURES[name][0], **ARCHITECTURES[name][1]))
     tokens, threads = tiny.random_tokens(70, seed=0), torch.get_num_threads()
-    expected, _ = logits_in_chunks(loaded_target(tiny_llama, weights=weights, threads=1).target, tokens, 1)
-    threaded = loaded_target(tiny_llama, weights=weights, threads=3).target
+    expected, _ = logits_in_chunks(loaded_target(tmp_path, weights=weights, threads=1).target, tokens, 1)
+    threaded = loaded_target(tmp_path, weights=weights, threads=3).target
     torch.set_num_threads(threads)
     for chunk in (2, 7, 33, 70):
         assert torch.equal(logits_in_chunks(threaded, tokens, chunk)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3 moe", "qwen3.5 moe"])
+def test_experts_load_stacked_or_one_by_one(tmp_path, name):
+    model = tiny.target(ARCHITECTURES[name][0], **ARCHITECTURES[name][1])
+    stacked = {key: tensor for key, tensor in model.state_dict().items() if ".experts." in key}
+    apart = {}
+    for key, tensor in stacked.items():
+        parts = ["gate", "up"] if key.endswith("gate_up_proj") else ["down"]
+        for expert, matrices in enumerate(tensor):
+            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                apart[f"{key.rpartition('.')[0]}.{expert}.{part}_proj.weight"] = matrix.clone()
+    others, logits = {key: t for key, t in model.state_dict().items() if key not in stacked}, []
+    for form, tensors in (("stacked", stacked), ("apart", apart)):
+        save_file(others | tensors, tiny.save_target(tmp_path / form, model) / "model.safetensors")
+        target = loaded_target(tmp_path / form).target
+        assert target.spec.stack.experts.stacked == (form == "stacked")
+        logits.append(logits_in_chunks(target, tiny.random_tokens(20, seed=0), 20)[0])
+    assert torch.equal(*logits)
 
 
 def test_shards_load_like_one_file(tmp_path, tiny_llama):

@@ -111,7 +111,7 @@ class AttentionCase:
             cache.values.fill_(torch.nan)
         for rows, parents in [(list(range(self.num_cached)), chain_parents(self.num_cached)), *passes]:
             if rows:
-                batch = Batch.of([Span(0, rows, parents, num_cached, num_cached, PAGES)])
+                batch = Batch.of([Span(0, rows, parents, num_cached, PAGES)])
                 qkv = self.qkv[rows]
                 cache.layers[0].store(qkv, self.rotation[rows], self.norms, ops.plan_slots(batch.slots))
                 num_cached += len(rows)
@@ -166,4 +166,4 @@ def test_the_bindings_refuse_what_would_leave_an_array():
     with pytest.raises(ValueError, match="slot in the cache"):
         layer.store(torch.ones(1, 12), torch.ones(1, 4), None, ops.plan_slots([32]))
     with pytest.raises(ValueError, match="view of the cache"):
-        layer.attend(torch.ones(1, 12), ops.plan_views(Batch.of([Span(0, [0], [-1], 0, 0, [1])]).visibility()))
+        layer.attend(torch.ones(1, 12), ops.plan_views(Batch.of([Span(0, [0], [-1], 0, [1])]).visibility()))

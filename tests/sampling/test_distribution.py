@@ -13,7 +13,7 @@ from scipy import stats
 
 from foredraft import SamplingParams
 from foredraft.batch import Batch, Draft, Span, chain_parents
-from foredraft.cache.kv import KVCache
+from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.engine.loading import load
@@ -51,8 +51,8 @@ class Pair:
             return lambda rules: [Draft()] * len(rules)
         loaded = load(EngineConfig(model=self.folder, drafter=self.family[method]))
         drafter, known = loaded.drafter, CONTEXT[:-1]
-        cache = KVCache(loaded.target.ops, drafter.cache_shape, BATCH)
-        rows = Batch.of(Span(id, known, chain_parents(len(known)), 0, 0, [id]) for id in range(BATCH))
+        cache = ModelCache(loaded.target.ops, drafter.cache_shape, BATCH, BATCH)
+        rows = Batch.of(Span(id, known, chain_parents(len(known)), 0, [id]) for id in range(BATCH))
         features = torch.cat([self.states[tap] for tap in drafter.taps], 1).repeat(BATCH, 1) if drafter.taps else None
         drafter.observe(rows, features, cache)
         # Some requests want less, so that the active ones are others at each step.

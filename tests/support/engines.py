@@ -4,11 +4,15 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from foredraft import SamplingParams
-from foredraft.batch import Draft
+from foredraft.batch import Batch, Draft, Span, chain_parents, pages_for
 from foredraft.cache.kv import NO_CACHE
+from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
+from foredraft.timeline import TEXT_ONLY
 from tests.support.tiny import other_than
 
 REAL_CONFIGS = Path(__file__).parents[1] / "data" / "configs"
@@ -79,3 +83,14 @@ class OracleDrafter:
 
 def wrong_at(position):
     return lambda truth: Draft.chain([other_than(token) if i == position else token for i, token in enumerate(truth)])
+
+
+def logits_in_chunks(target, tokens, chunk, taps=(), timeline=TEXT_ONLY):
+    pages = list(range(pages_for(len(tokens)), 0, -1))
+    cache, outputs = ModelCache(target.ops, target.cache_shape, len(pages) + 1, 1), []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        batch = Batch.of([Span(0, part, chain_parents(len(part)), start, pages, timeline)])
+        outputs.append(target.forward(batch, cache, taps))
+    features = torch.cat([output.features for output in outputs]) if taps else None
+    return torch.cat([target.head(output.hidden) for output in outputs]), features

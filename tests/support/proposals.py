@@ -1,10 +1,11 @@
 """Catches the logits that a drafter hands to the sampler, in a run that has every awkward case of batching."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 
-from foredraft.batch import Draft
+from foredraft.batch import Batch, Draft
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.ops.cpu import CpuOps
@@ -14,8 +15,8 @@ from tests.support.engines import complete, drain, engine_with, greedy
 
 
 class ListeningSampler(Sampler):
-    def __init__(self):
-        super().__init__(CpuOps(1), tiny.VOCAB_SIZE, coupled=True)
+    def __init__(self, vocab_size):
+        super().__init__(CpuOps(1), vocab_size, coupled=True)
         self.rows = defaultdict(list)
 
     def propose(self, logits, draws, token_ids=None):
@@ -38,7 +39,7 @@ class Spy:
         return getattr(self.drafter, name)
 
     def propose(self, queries, cache, sampler):
-        listener, drafts = ListeningSampler(), []
+        listener, drafts = ListeningSampler(sampler.vocab_size), []
         self.batch_sizes.add(len(queries))
         for query, own in zip(queries, self.drafter.propose(queries, cache, listener), strict=True):
             self.records.append((list(query.tokens), torch.stack(listener.rows[query.rules]), list(own.tokens)))
@@ -66,3 +67,22 @@ def ragged_run(target_folder, drafter_folder, draft_tokens, **options):
     assert max(spy.batch_sizes) > 1
     assert len(spy.records) > 15
     return spy.records
+
+
+def swap_positions_and_indices(monkeypatch, drafter):
+    """Plants the fault of other engines: in each batch that the drafter gets or makes, the two numbers trade places."""
+    make, observe, propose = Batch.of, drafter.observe, drafter.propose
+
+    def swapped(spans):
+        batch = make(spans)
+        return replace(batch, indices=[t for t, _, _ in batch.positions], positions=[(i, i, i) for i in batch.indices])
+
+    def with_swapped_batches(method, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(Batch, "of", swapped)
+            return method(*arguments)
+
+    monkeypatch.setattr(
+        drafter, "observe", lambda rows, *others: with_swapped_batches(observe, swapped(rows.spans), *others)
+    )
+    monkeypatch.setattr(drafter, "propose", lambda *arguments: with_swapped_batches(propose, *arguments))

@@ -1,6 +1,8 @@
 """Tiny models with every parameter random, built by the reference implementations."""
 
+import copy
 import json
+import re
 import shutil
 
 import torch
@@ -14,6 +16,23 @@ START, END, MASK = 256, 257, 258
 NUM_LAYERS = 4
 HIDDEN_SIZE = 72  # like the other sizes, no multiple of a panel's width
 
+HYBRID = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 26}
+
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'pirate' %}{{ raise_exception('no pirates') }}{% endif %}"
     "<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
@@ -25,27 +44,37 @@ def randomised(model, seed):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 2:
-                parameter.copy_(noise * 1.5 * parameter.shape[1] ** -0.5)
+            if parameter.ndim == 2 or ".experts." in name:
+                parameter.copy_(noise * 1.5 * parameter.shape[-1] ** -0.5)
+            elif "patch_embed" in name and parameter.ndim > 2:
+                parameter.copy_(noise * parameter[0].numel() ** -0.5)
+            elif name.endswith("A_log"):
+                parameter.copy_(noise - 2.5)  # a long memory, so that a wrong state shows
+            elif re.fullmatch(r"Qwen3_5(Moe)?RMSNorm", type(model.get_submodule(name.rpartition(".")[0])).__name__):
+                parameter.copy_(0.3 * noise)  # these scale by 1 + weight
             else:
                 parameter.copy_(0.3 * noise + name.endswith("weight"))
     return model.eval()
 
 
+TEXT_FIELDS = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": HIDDEN_SIZE,
+    "intermediate_size": 100,
+    "num_hidden_layers": NUM_LAYERS,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "tie_word_embeddings": False,
+}
+
+
 def target(model_type="llama", **overrides):
-    fields = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": HIDDEN_SIZE,
-        "intermediate_size": 100,
-        "num_hidden_layers": NUM_LAYERS,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
-        "bos_token_id": START,
-        "eos_token_id": END,
-        "tie_word_embeddings": False,
-    }
-    return randomised(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **fields | overrides)), seed=1)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(TEXT_FIELDS | overrides))
+    options = {"experts_implementation": "eager"} if "moe" in model_type else {}  # the default needs round sizes
+    return randomised(AutoModelForCausalLM.from_config(config, **options), seed=1)
 
 
 def tokenizer():

@@ -13,7 +13,7 @@ from foredraft.batch import pages_for
 from foredraft.bench.results import Result, Side
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import Loaded
-from foredraft.engine.prompts import encode_prompts
+from foredraft.engine.prompts import EncodedPrompt, encode_prompts
 from foredraft.errors import InsufficientMemoryError
 from foredraft.prompt_files import Prompt
 from foredraft.request import SamplingParams
@@ -29,12 +29,14 @@ def _seeded(params: SamplingParams, index: int) -> SamplingParams:
 
 class _Runner:
     def __init__(
-        self, engine: Engine, prompts: Sequence[tuple[int, list[int]]], params: SamplingParams, concurrency: int
+        self, engine: Engine, prompts: Sequence[tuple[int, EncodedPrompt]], params: SamplingParams, concurrency: int
     ) -> None:
         self._engine = engine
         self._seconds = 0.0
         engine.scheduler.max_num_seqs = concurrency
-        self._replies = [engine.submit(prompt, _seeded(params, index)) for index, prompt in prompts]
+        self._replies = [
+            engine.submit(prompt.tokens, _seeded(params, index), prompt.timeline) for index, prompt in prompts
+        ]
 
     @property
     def finished(self) -> bool:
@@ -70,22 +72,25 @@ class Race:
         self._params = params
         self.draft_tokens = engine.limits.draft_tokens
 
-    def encode(self, prompts: Sequence[Prompt], concurrency: int, *, raw: bool = False) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Prompt], concurrency: int, *, raw: bool = False) -> list[EncodedPrompt]:
         encoded, limits = encode_prompts(self._engines[0], prompts, raw=raw), self._engines[0].limits
-        if concurrency * pages_for(limits.max_length(max(map(len, encoded)), self._params)) > limits.num_pages:
+        longest = limits.max_length(max(len(prompt.tokens) for prompt in encoded), self._params)
+        if concurrency > limits.max_num_seqs or concurrency * pages_for(longest) > limits.num_pages:
             raise InsufficientMemoryError(
                 f"the KV cache cannot hold {concurrency} of these requests at once; lower --concurrency or --max-tokens"
             )
         return encoded
 
-    def warm_up(self, prompt: list[int]) -> None:
+    def warm_up(self, prompt: EncodedPrompt) -> None:
         for engine in self._engines:
-            engine.submit(prompt, replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0))
+            engine.submit(
+                prompt.tokens, replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0), prompt.timeline
+            )
             while not engine.scheduler.idle:
                 engine.step()
 
     def run(
-        self, name: str, prompts: Sequence[list[int]], concurrency: int, advance: Callable[[float], None]
+        self, name: str, prompts: Sequence[EncodedPrompt], concurrency: int, advance: Callable[[float], None]
     ) -> Result:
         """The side that is behind always goes next. After each turn, `advance` gets the share of work it finished."""
         # Too few prompts to fill the batch are repeated whole, which leaves the accept length as it is.

@@ -1,1 +1,1 @@
-"""Paged keys and values, and the bookkeeping of their pages."""
+"""Paged keys and values, recurrent states, and their bookkeeping."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from foredraft.batch import PAGE_SIZE, Span, pages_for, slot_of
+from foredraft.cache.recurrent import RecurrentShape
 from foredraft.memory import Region
 from foredraft.ops.protocol import Ops
 
@@ -18,6 +19,12 @@ class CacheShape:
     head_size: int
     dtype: torch.dtype
     window: int | None = None  # how far back any layer looks, if all are limited
+    recurrent: RecurrentShape | None = None  # the model's other layers
+
+    @property
+    def seat_bytes(self) -> int:
+        """What a running request takes besides its pages."""
+        return self.recurrent.seat_bytes if self.recurrent else 0
 
     @property
     def value_size(self) -> int:

@@ -1,32 +1,53 @@
+import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import EngineOptions, SamplingOptions
+from foredraft.conversation import with_images
 from foredraft.errors import PromptError
+from foredraft.images import read_image_file
 
 
-def chat(options: EngineOptions, sampling: SamplingOptions) -> None:
-    """Hold a conversation. /reset forgets it; /exit or Ctrl-D ends it; Ctrl-C drops a turn."""
+def chat(
+    options: EngineOptions,
+    sampling: SamplingOptions,
+    image: Annotated[list[Path] | None, Option(help="An image to go with the first message. Repeatable.")] = None,
+) -> None:
+    """Hold a conversation. /image FILE adds a picture; /reset forgets it all; /exit or Ctrl-D ends it."""
     config, params = options.config(), sampling.params()
+    images = [read_image_file(path, config.max_image_pixels) for path in image or ()]
 
     from foredraft.llm import LLM
 
-    history: list[dict[str, str]] = []
+    history: list[Mapping[str, object]] = []
     refused = False
     with terminal.holding_warnings():
         llm = LLM(**asdict(config))
     with llm:
         for line in _lines():
+            command, _, argument = line.strip().partition(" ")
             if line.strip() == "/reset":
-                history = []
+                history, images = [], []
                 terminal.note("[new conversation]")
                 continue
-            messages = [*history, {"role": "user", "content": line}]
+            if command == "/image":
+                try:
+                    images.append(read_image_file(_typed_path(argument), config.max_image_pixels))
+                    terminal.note("[the image goes with your next message]")
+                except PromptError as error:
+                    terminal.report_error(str(error))
+                    refused = True
+                continue
+            messages, images = [*history, with_images({"role": "user", "content": line}, images)], []
             try:
                 with closing(llm.stream(messages, params)) as deltas:
                     for delta in deltas:
@@ -41,8 +62,20 @@ def chat(options: EngineOptions, sampling: SamplingOptions) -> None:
             except KeyboardInterrupt:
                 terminal.write("\n")
                 terminal.note("[turn dropped]")
-    if refused and not _interactive():  # a script cannot see the message
+    if images:
+        terminal.report_error("no message followed the image, so the model never saw it")
+    if (refused or images) and not _interactive():  # a script cannot see the message
         raise typer.Exit(2)
+
+
+def _typed_path(text: str) -> Path:
+    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    if not (text := text.strip()):
+        raise PromptError("/image needs the name of a file")
+    with suppress(ValueError):
+        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:
+            text = words[0]
+    return Path(os.path.expanduser(text))
 
 
 def _lines() -> Iterator[str]:
@@ -54,7 +87,7 @@ def _lines() -> Iterator[str]:
 
 
 def _typed_lines() -> Iterator[str]:
-    terminal.note("/reset forgets the conversation; /exit or Ctrl-D ends it.")
+    terminal.note("/image FILE adds a picture; /reset forgets the conversation; /exit or Ctrl-D ends it.")
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() editing and history)
     with suppress(EOFError):

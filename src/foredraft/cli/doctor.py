@@ -1,6 +1,6 @@
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,7 +26,7 @@ def doctor(
         raise OptionError("there is nothing to check with --drafter none; name a drafter")
     if config.verify != "coupled":
         raise OptionError("doctor measures greedy decoding, where --verify makes no difference; leave it out")
-    diagnosis = _diagnose(replace(config, drafter="bundled") if config.drafter_name == "auto" else config)
+    diagnosis = _diagnose(config)
     if as_json:
         terminal.write(json.dumps({"healthy": diagnosis.fault is None} | asdict(diagnosis)) + "\n")
     else:
@@ -39,16 +39,17 @@ def _diagnose(config: EngineConfig) -> "Diagnosis":
     from foredraft.doctor.examination import Diagnosis, examine
     from foredraft.engine.loading import load_target
 
-    loaded = None
+    loaded = selected = None
     try:
         with terminal.holding_warnings():
-            loaded, selected = load_target(config)
-            assert selected is not None, "only auto and none select nothing"
+            loaded, selected = load_target(config, or_plain=False)
+            assert selected is not None, "only none selects nothing"
             loaded = loaded.with_drafter(selected)
     except (DrafterMismatchError, TensorError) as error:
         if loaded is None and isinstance(error, TensorError):
             raise  # the target's own
-        return Diagnosis(model=os.fspath(config.model), drafter=os.fspath(config.drafter_name), fault=str(error))
+        name = selected.name if selected else "bundled" if config.drafter_name == "auto" else config.drafter_name
+        return Diagnosis(model=os.fspath(config.model), drafter=os.fspath(name), fault=str(error))
     with terminal.progress_bar() as progress:
         task = progress.add_task("Measuring", total=1)
         return examine(loaded, selected, lambda share: progress.update(task, completed=share))

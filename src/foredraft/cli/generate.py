@@ -1,6 +1,6 @@
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import EngineOptions, Limit, Raw, SamplingOptions
-from foredraft.config import not_supported_yet
+from foredraft.conversation import with_images
 from foredraft.errors import OptionError
+from foredraft.images import read_image_file
 from foredraft.prompt_files import Prompt, decode_text, read_prompt_files
 
 
@@ -21,20 +22,26 @@ def generate(
     limit: Limit = None,
     raw: Raw = False,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each prompt.")] = False,
-    image: Annotated[list[Path] | None, Option(hidden=True)] = None,
+    image: Annotated[list[Path] | None, Option(help="An image to go with each prompt. Repeatable.")] = None,
 ) -> None:
     """Answer a prompt, or a file of prompts."""
-    if image:
-        raise not_supported_yet("--image", "leave it out")
     config, params = options.config(), sampling.params()
-    questions = _gather(prompt, prompts or [], limit)
+    if image and raw:
+        raise OptionError("--image needs the chat template, which gives it its place; leave --raw out")
+    images = [read_image_file(path, config.max_image_pixels) for path in image or ()]
+    questions = [
+        replace(question, messages=[*question.messages[:-1], with_images(question.messages[-1], images)])
+        for question in _gather(prompt, prompts or [], limit)
+    ]
 
     from foredraft.engine.loading import load
     from foredraft.engine.prompts import encode_prompts
 
     with terminal.holding_warnings():
         engine = load(config).engine()
-        replies = [engine.submit(tokens, params) for tokens in encode_prompts(engine, questions, raw=raw)]
+        replies = [
+            engine.submit(each.tokens, params, each.timeline) for each in encode_prompts(engine, questions, raw=raw)
+        ]
     for question, reply in zip(questions, replies, strict=True):
         if prompts and not as_json:
             terminal.write(f"### {question.id}\n")

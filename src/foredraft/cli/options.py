@@ -8,7 +8,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from foredraft.config import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS, DEFAULT_MODEL, EngineConfig
+from foredraft.config import (
+    DEFAULT_MAX_IMAGE_PIXELS,
+    DEFAULT_MAX_IMAGES,
+    DEFAULT_MAX_NUM_BATCHED_TOKENS,
+    DEFAULT_MAX_NUM_SEQS,
+    DEFAULT_MODEL,
+    EngineConfig,
+)
 from foredraft.errors import OptionError
 from foredraft.request import DEFAULT_MAX_TOKENS, SamplingParams
 
@@ -22,7 +29,9 @@ class TargetOptions:
     max_model_len: Annotated[int | None, Option(help="Tokens in prompt and reply. [default: the model's]")] = None
     max_num_seqs: Annotated[int | None, Option(help=f"Requests run together. [default: {DEFAULT_MAX_NUM_SEQS}]")] = None
     max_num_batched_tokens: Annotated[int, Option(help="Rows in one pass.")] = DEFAULT_MAX_NUM_BATCHED_TOKENS
-    kv_cache_memory_bytes: Annotated[int | None, Option(help="A cap on the KV cache, the drafter's included.")] = None
+    kv_cache_memory_bytes: Annotated[int | None, Option(help="A cap on all caches and recurrent states.")] = None
+    max_images: Annotated[int, Option(help="The most images in a request.")] = DEFAULT_MAX_IMAGES
+    max_image_pixels: Annotated[int, Option(help="The most pixels in an image.")] = DEFAULT_MAX_IMAGE_PIXELS
     tensor_parallel_size: Annotated[int, Option(hidden=True)] = 1
 
     def config(self, **defaults: Any) -> EngineConfig:
@@ -35,7 +44,7 @@ class TargetOptions:
 @dataclass
 class EngineOptions(TargetOptions):
     drafter: Annotated[
-        list[str] | None, Option(help="auto, none, bundled, ngram, a hub id or a folder. [default: auto]")
+        list[str] | None, Option(help="auto, none, bundled, mtp, ngram, a hub id or a folder. [default: auto]")
     ] = None
     draft_tokens: Annotated[str, Option(help="auto, or the length of a fixed chain.")] = "auto"
     draft_weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32 or bf16.")] = "auto"

@@ -14,7 +14,8 @@ from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.errors import CheckpointError
 from foredraft.layers.attention import Attention
-from foredraft.layers.stack import MLP, QKV, LayerLoader, Shapes, TensorSource
+from foredraft.layers.loader import LayerLoader, TensorSource
+from foredraft.layers.shapes import MLP, QKV, Shapes
 from foredraft.models import configs
 from foredraft.models.spec import TargetSpec
 from foredraft.ops.protocol import Norm, Ops

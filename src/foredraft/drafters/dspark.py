@@ -11,7 +11,8 @@ from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.errors import CheckpointError
-from foredraft.layers.stack import Shapes, TensorSource
+from foredraft.layers.loader import TensorSource
+from foredraft.layers.shapes import Shapes
 from foredraft.models.spec import TargetSpec
 
 _IN, _OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"

@@ -7,22 +7,21 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
-from foredraft.cache.kv import KVCache
-from foredraft.drafters.chains import Chains
+from foredraft.batch import Batch
+from foredraft.cache.model import ModelCache
 from foredraft.drafters.formats import DrafterConfig
-from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.next_token import NextTokenDrafter
 from foredraft.drafters.spec import FeatureSpec, parse_layers, shared_fields
 from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
 from foredraft.errors import CheckpointError
-from foredraft.layers.attention import Mask, PagedAttention
-from foredraft.layers.stack import ATTENTION, MLP, QKV, LayerLoader, Shapes
+from foredraft.layers.attention import PagedAttention
+from foredraft.layers.loader import LayerLoader
+from foredraft.layers.shapes import ATTENTION, MLP, QKV, Mask, Shapes
 from foredraft.models import configs
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target
 from foredraft.ops.protocol import Norm
-from foredraft.sampling.sampler import Sampler
 
 _LAYER = "layers.0."
 
@@ -64,11 +63,8 @@ class Eagle3Spec(FeatureSpec):
         return shapes
 
 
-class Eagle3Drafter:
-    """Cache entry t pairs the features at t with token t + 1, so each request's newest features wait for their token.
-
-    Entries made from the drafter's own output last for one proposal: `observe` writes the real ones over them.
-    """
+class Eagle3Drafter(NextTokenDrafter):
+    """Rotary positions are sequence indices, and an image's tokens keep their placeholder's embedding."""
 
     def __init__(self, checkpoint: Checkpoint, spec: Eagle3Spec, target: Target, precision: str = "auto") -> None:
         weights, dtype = open_weights(checkpoint, spec, precision, {"midlayer.": _LAYER})
@@ -77,6 +73,7 @@ class Eagle3Drafter:
         self.cache_shape = spec.stack.cache_shape(dtype)
         self._ops = ops = target.ops
         self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, dtype)
+        super().__init__(self._vocabulary.token_ids)
 
         def norm(name: str) -> Norm:
             return Norm(weights.read(f"{name}.weight"), spec.stack.epsilon)
@@ -90,43 +87,20 @@ class Eagle3Drafter:
         self._qkv, self._head_norms, self._output = layer.linear(QKV), layer.head_norms(), layer.linear(ATTENTION[3:])
         self._gate_up = layer.linear(MLP[:2], norm="post_attention_layernorm", gated=True)
         self._down = layer.linear(MLP[2:])
-        self._waiting: dict[int, Tensor] = {}  # [1, hidden_size] by request
 
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
-        assert features is not None, "an EAGLE-3 spec has at least one tap"
-        spans, states = [], []
-        for span, fused in zip(
-            rows.spans, self._fuse(features).split([len(s.tokens) for s in rows.spans]), strict=True
-        ):
-            earlier = [self._waiting[span.request_id]] if span.num_cached else []
-            tokens, first = (span.tokens, span.num_cached - 1) if earlier else (span.tokens[1:], 0)
-            spans.append(Span(span.request_id, tokens, chain_parents(len(tokens)), first, first, span.pages))
-            states += [*earlier, fused[:-1]]
-            self._waiting[span.request_id] = fused[-1:].clone()
-        if (pairs := Batch.of(spans)).tokens:  # with one layer, keys and values need no attention
-            qkv, _ = self._enter(pairs.tokens, torch.cat(states))
-            cache.layers[0].store(
-                qkv, self.spec.rotary(pairs.indices), self._head_norms, self._ops.plan_slots(pairs.slots)
-            )
+    def _store(self, pairs: Batch, states: Tensor, cache: ModelCache) -> None:
+        qkv, slots = self._enter(pairs.tokens, states)[0], self._ops.plan_slots(pairs.slots)
+        cache.kv.layers[0].store(qkv, self.spec.rotary(pairs.indices), self._head_norms, slots)
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
-        chains, states = Chains(queries, sampler), torch.cat([self._waiting[query.request_id] for query in queries])
-        for step, active in chains.steps():
-            tokens = zip(active, chains.previous_tokens(), strict=True)
-            batch = Batch.of(_row(queries[index], step, token) for index, token in tokens)
-            attention = PagedAttention(self._ops, batch, cache, self.spec.rotary(batch.indices), self.spec.stack.masks)
-            qkv, hidden = self._enter(batch.tokens, states[active])
-            hidden = self._output.add_to(hidden, attention(0, qkv, self._head_norms))
-            hidden = self._down.add_to(hidden, self._gate_up(hidden))
-            normed = self._ops.norm(hidden, self._final_norm)
-            states[active] = normed if self.spec.norm_output else hidden
-            chains.extend(self._vocabulary.head(normed), self._vocabulary.token_ids)
-        return chains.drafts()
+    def _step(self, pairs: Batch, states: Tensor, cache: ModelCache) -> tuple[Tensor, Tensor]:
+        attention = PagedAttention(self._ops, pairs, cache.kv, self.spec.rotary(pairs.indices), self.spec.stack.masks)
+        qkv, hidden = self._enter(pairs.tokens, states)
+        hidden = self._output.add_to(hidden, attention(0, qkv, self._head_norms))
+        hidden = self._down.add_to(hidden, self._gate_up(hidden))
+        normed = self._ops.norm(hidden, self._final_norm)
+        return normed if self.spec.norm_output else hidden, self._vocabulary.head(normed)
 
-    def release(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
-
-    def _fuse(self, features: Tensor) -> Tensor:
+    def _states(self, features: Tensor) -> Tensor:
         if self._feature_norm:
             features = self._ops.norm(features, self._feature_norm)
         if self._tap_norms:
@@ -139,8 +113,3 @@ class Eagle3Drafter:
         embedded = self._ops.norm(self._vocabulary.embedding.rows(tokens), self._token_norm)
         normed = self._ops.norm(states, self._state_norm)
         return self._qkv(torch.cat([embedded, normed], dim=1)), normed if self.spec.norm_before_residual else states
-
-
-def _row(query: DraftQuery, step: int, token: int) -> Span:
-    entry = len(query.tokens) - 2 + step
-    return Span(query.request_id, [token], [CONTEXT], entry, entry, query.pages)

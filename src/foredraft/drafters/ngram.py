@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft
-from foredraft.cache.kv import NO_CACHE, KVCache
+from foredraft.cache.kv import NO_CACHE
+from foredraft.cache.model import ModelCache
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.sampling.sampler import Sampler
 
@@ -23,10 +24,10 @@ class NgramDrafter:
         self._followers: defaultdict[int, dict[tuple[int, ...], int]] = defaultdict(dict)  # n-gram: index after it
         self._num_indexed: dict[int, int] = {}
 
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+    def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         """A query brings all the tokens."""
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+    def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         return [self._look_up(query) for query in queries]
 
     def release(self, request_id: int) -> None:

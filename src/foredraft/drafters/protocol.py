@@ -7,9 +7,11 @@ from typing import Protocol
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft
-from foredraft.cache.kv import CacheShape, KVCache
+from foredraft.cache.kv import CacheShape
+from foredraft.cache.model import ModelCache
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
+from foredraft.timeline import TEXT_ONLY, Timeline
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,12 @@ class DraftQuery:
     pages: Sequence[int]
     max_tokens: int
     rules: Rules
+    timeline: Timeline = TEXT_ONLY
+
+    @property
+    def anchor_index(self) -> int:
+        """Its place in the sequence and the cache. The target's rotary position there is `timeline.position` of it."""
+        return len(self.tokens) - 1
 
 
 class Drafter(Protocol):
@@ -32,10 +40,13 @@ class Drafter(Protocol):
     def cache_shape(self) -> CacheShape:
         """The engine keeps a cache of this shape, under the same page numbers as the target's."""
 
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
-        """Take in the rows that a step committed, as chains, in order. Rejected rows never come."""
+    def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
+        """Take in the rows that a step committed, as chains, in order. Rejected rows never come.
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+        `rows.indices` counts tokens, and `rows.positions` is what the target rotated by. They part after an image.
+        """
+
+    def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         """One draft for each query, with at most its `max_tokens` nodes. Every random choice goes through `sampler`."""
 
     def release(self, request_id: int) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft
-from foredraft.cache.kv import NO_CACHE, KVCache
+from foredraft.cache.kv import NO_CACHE
+from foredraft.cache.model import ModelCache
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.sampling.sampler import Sampler
 
@@ -21,12 +22,12 @@ class Recorder:
         self._dtype = dtype
         self._states: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+    def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a recorder has taps"
         for span, (start, end) in zip(rows.spans, itertools.pairwise(rows.row_starts), strict=True):
             self._states[span.request_id].append(features[start:end].to(self._dtype))
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+    def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         return [Draft() for _ in queries]
 
     def release(self, request_id: int) -> None:

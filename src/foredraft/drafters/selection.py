@@ -13,6 +13,7 @@ from foredraft.drafters.dspark import DSparkDrafter, DSparkSpec
 from foredraft.drafters.eagle3 import Eagle3Drafter, Eagle3Spec
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.layout import INTERLEAVED
+from foredraft.drafters.mtp import MtpDrafter, has_mtp_head
 from foredraft.drafters.ngram import NgramDrafter
 from foredraft.drafters.protocol import Drafter
 from foredraft.drafters.small_model import SmallModelDrafter, check_vocabulary
@@ -57,7 +58,7 @@ class FeatureCheckpoint:
 
 @dataclass(frozen=True)
 class Selected:
-    """Known from configs alone, so that a misfit is refused before any weights are downloaded."""
+    """Known from configs and tensor names alone, so that a misfit is refused before any weights are downloaded."""
 
     name: str
     method: str
@@ -71,10 +72,13 @@ class Selected:
         if self.model:
             check_vocabulary(*self.model, target.spec, tokenizer)
             return SmallModelDrafter(*self.model, target, precision)
-        return NgramDrafter()
+        return MtpDrafter(target, precision) if self.method == "mtp" else NgramDrafter()
 
 
-def select_drafter(config: EngineConfig, target: TargetSpec) -> Selected | None:
+def select_drafter(
+    config: EngineConfig, target_files: Checkpoint, target: TargetSpec, *, or_plain: bool = True
+) -> Selected | None:
+    """Without `or_plain`, it is an error when `auto` finds nothing."""
     name = config.drafter_name
     if name == "none":
         _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), "with --drafter none; name a drafter")
@@ -82,6 +86,10 @@ def select_drafter(config: EngineConfig, target: TargetSpec) -> Selected | None:
     if name == "ngram":
         _refuse(config, ("draft_rope", "draft_weights"), "with --drafter ngram, which has no weights")
         return Selected("ngram", "ngram", _draft_tokens(config, None))
+    if name == "mtp":
+        if not has_mtp_head(target_files, target):
+            raise OptionError(f"{target.name} has no MTP head (mtp.* tensors of Qwen3.5); use another --drafter")
+        return _mtp(config)
     bundled = name in ("auto", "bundled")
     checkpoint = Checkpoint(BUNDLED_FOLDER if bundled else name)
     recognised = DrafterConfig.recognise("bundled" if bundled else checkpoint.name, checkpoint.config)
@@ -92,13 +100,20 @@ def select_drafter(config: EngineConfig, target: TargetSpec) -> Selected | None:
     try:
         features = FeatureCheckpoint.read(checkpoint, recognised, target)
     except DrafterMismatchError:
-        if name != "auto":
+        if name == "auto" and has_mtp_head(target_files, target):
+            return _mtp(config)
+        if name != "auto" or not or_plain:
             raise
         unfit = f"no bundled drafter fits {target.name}"
         _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
         _log.warning("%s, so decoding is plain; try --drafter ngram, or `foredraft train`", unfit)
         return None
     return Selected(recognised.name, recognised.method, _draft_tokens(config, features.spec.trained_tokens), features)
+
+
+def _mtp(config: EngineConfig) -> Selected:
+    _refuse(config, ("draft_rope",), "with the MTP head, which has its target's layout")
+    return Selected("mtp", "mtp", _draft_tokens(config, None))
 
 
 def _refuse(config: EngineConfig, options: tuple[str, ...], reason: str) -> None:

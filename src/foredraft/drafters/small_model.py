@@ -1,13 +1,14 @@
 """A smaller language model with the target's vocabulary, which drafts token by token."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft, Span, chain_parents
-from foredraft.cache.kv import KVCache
+from foredraft.cache.model import ModelCache
 from foredraft.drafters.chains import Chains
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.spec import misfit
@@ -36,9 +37,12 @@ class _Progress:
 
     unread: list[int] = field(default_factory=list)  # committed tokens
     guessed: list[int] = field(default_factory=list)  # what the last proposal wrote there
+    num_certain: int = 0  # of those: the unread tokens and the anchor
 
 
 class SmallModelDrafter:
+    """It reads tokens alone, so for an image it sees only placeholders."""
+
     taps = ()
 
     def __init__(self, checkpoint: Checkpoint, spec: TargetSpec, target: Target, precision: str = "auto") -> None:
@@ -47,29 +51,37 @@ class SmallModelDrafter:
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self.cache_shape = self._model.cache_shape
 
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+    def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         """Accepted guesses are in the cache already. One token more waits for the next proposal, to save a pass."""
-        spans = []
+        spans, accepted = [], {}
         for span in rows.spans:
             progress = self._progress[span.request_id]
             unread = [*progress.unread, *span.tokens]
-            while unread and progress.guessed and unread[0] == progress.guessed.pop(0):
-                del unread[0]
+            pairs = zip(unread, progress.guessed, strict=False)
+            num_cached = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            accepted[span.request_id], unread = range(num_cached - progress.num_certain), unread[num_cached:]
             if len(unread) > 1:
                 spans.append(self._span(span.request_id, unread, span.num_cached + len(span.tokens), span.pages))
             self._progress[span.request_id] = _Progress(unread if len(unread) == 1 else [])
+        if cache.recurrent:
+            cache.recurrent.commit(accepted)
         if spans:
             self._model.forward(Batch.of(spans), cache)
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+    def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         chains = Chains(queries, sampler)
         for step, active in chains.steps():
             spans = []
             for query, token in zip((queries[index] for index in active), chains.previous_tokens(), strict=True):
                 progress = self._progress[query.request_id]
-                tokens = [token] if step else [*progress.unread, token]
-                progress.guessed = progress.guessed + tokens if step else tokens
-                spans.append(self._span(query.request_id, tokens, len(query.tokens) + step, query.pages))
+                if step:
+                    progress.guessed.append(token)
+                    span = self._span(query.request_id, [token], len(query.tokens) + step, query.pages)
+                    spans.append(replace(span, num_tentative=1))
+                else:
+                    progress.guessed = [*progress.unread, token]
+                    progress.num_certain = len(progress.guessed)
+                    spans.append(self._span(query.request_id, progress.guessed, len(query.tokens), query.pages))
             batch = Batch.of(spans)
             hidden = self._model.forward(batch, cache).hidden[[end - 1 for end in batch.row_starts[1:]]]
             chains.extend(self._model.logits(hidden)[:, : self._num_shared_tokens])
@@ -80,4 +92,4 @@ class SmallModelDrafter:
 
     def _span(self, request_id: int, tokens: Sequence[int], end: int, pages: Sequence[int]) -> Span:
         known = [token if token < self._num_shared_tokens else 0 for token in tokens]
-        return Span(request_id, known, chain_parents(len(known)), end - len(known), end - len(known), pages)
+        return Span(request_id, known, chain_parents(len(known)), end - len(known), pages)

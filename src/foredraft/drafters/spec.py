@@ -7,7 +7,7 @@ from typing import Any
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.errors import CheckpointError, DrafterMismatchError
 from foredraft.layers.rotary import Rotary
-from foredraft.layers.stack import Shapes, StackShape
+from foredraft.layers.shapes import Shapes, StackShape
 from foredraft.models import configs
 from foredraft.models.spec import TargetSpec
 

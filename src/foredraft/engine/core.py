@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
-from foredraft.cache.kv import NO_CACHE, KVCache
+from foredraft.cache.kv import NO_CACHE
+from foredraft.cache.model import ModelCache
 from foredraft.drafters.protocol import Drafter, DraftQuery
 from foredraft.engine.health import DraftHealth
 from foredraft.engine.limits import Limits
@@ -21,6 +22,7 @@ from foredraft.request import Request, SamplingParams
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk, verify
+from foredraft.timeline import TEXT_ONLY, Timeline
 
 _NO_DRAFT = Draft()
 
@@ -35,8 +37,9 @@ class Engine:
         self.limits = limits
         self.clock: Callable[[], float] = time.perf_counter  # times the replies
         self.scheduler = Scheduler(limits.num_pages, limits.max_num_seqs, limits.max_rows, limits.draft_tokens)
-        self._cache = KVCache(target.ops, target.cache_shape, limits.num_pages)
-        self._draft_cache = KVCache(target.ops, drafter.cache_shape if drafter else NO_CACHE, limits.num_pages)
+        sizes = limits.num_pages, limits.max_num_seqs
+        self.cache = ModelCache(target.ops, target.cache_shape, *sizes)
+        self._draft_cache = ModelCache(target.ops, drafter.cache_shape if drafter else NO_CACHE, *sizes)
         self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
         self.sampler = Sampler(target.ops, target.spec.vocab_size, coupled=coupled)
         self._health = DraftHealth()
@@ -47,13 +50,13 @@ class Engine:
             if outside := [token for token in tokens if not 0 <= token < self.target.spec.vocab_size]:
                 raise OptionError(f"{option} has the token id {outside[0]}, which is outside the model's vocabulary")
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams) -> Reply:
+    def submit(self, prompt: Sequence[int], params: SamplingParams, timeline: Timeline = TEXT_ONLY) -> Reply:
         """Queue a prompt. Its reply grows as `step` is called."""
         self.check_params(params)
         self.limits.check_prompt_length(len(prompt))
         max_length = self.limits.max_length(len(prompt), params)
         speculate = params.speculate and self.drafter is not None
-        request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate)
+        request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate, timeline)
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.tokenizer.end_tokens)}
         end_tokens |= {id for text, id in self.tokenizer.special_tokens.items() if text in params.stop_strings}
         reply = Reply(
@@ -72,8 +75,8 @@ class Engine:
         """Drop a request, finished or not, and free what it holds."""
         if self._replies.pop(reply.request.id, None) is None:
             return
-        self._cache.discard(reply.request.pages)
-        self._draft_cache.discard(reply.request.pages)
+        for cache in (self.cache, self._draft_cache):
+            cache.release(reply.request.id, reply.request.pages)
         self.scheduler.remove(reply.request)
         if self.drafter and reply.request.speculate:
             self.drafter.release(reply.request.id)
@@ -87,17 +90,20 @@ class Engine:
         for reply in replies:
             if reply.started_at is None:
                 reply.started_at = self.clock()
-        drafts = self._propose(scheduled)
-        batch = Batch.of(map(_span, scheduled, drafts))
-        observed = self.drafter is not None and any(work.request.speculate for work in scheduled)
-        output = self.target.forward(batch, self._cache, self.drafter.taps if self.drafter and observed else ())
-        walks = self._verify(scheduled, drafts, batch, output.hidden)
+        repeatable = not (self.cache.recurrent or self._draft_cache.recurrent)  # a pass moves recurrent states
         try:
-            paths = list(map(self._commit, replies, batch.spans, walks))
+            drafts = self._propose(scheduled)
+            batch = Batch.of(map(_span, scheduled, drafts))
+            observed = self.drafter is not None and any(work.request.speculate for work in scheduled)
+            output = self.target.forward(batch, self.cache, self.drafter.taps if self.drafter and observed else ())
+            walks = self._verify(scheduled, drafts, batch, output.hidden)
+            repeatable = False
+            paths = list(map(self._extend, replies, batch.spans, walks))
+            self.cache.commit(batch.spans, paths)
             if observed:
                 self._observe(scheduled, batch, paths, output.features)
         except BaseException:  # such as Ctrl-C: a half-committed request cannot go on
-            for reply in replies:
+            for reply in () if repeatable else replies:
                 self.release(reply)
             raise
         finished = [reply for reply in replies if reply.finish_reason]
@@ -113,6 +119,7 @@ class Engine:
                 work.request.pages,
                 work.max_draft_tokens,
                 self._replies[work.request.id].rules,
+                work.request.timeline,
             )
             for work in scheduled
             if work.max_draft_tokens
@@ -139,16 +146,14 @@ class Engine:
             verify(self.sampler, self.target.logits(_select(hidden, rows)).numpy(), [walk for walk in walks if walk])
         return walks
 
-    def _commit(self, reply: Reply, span: Span, walk: Walk | None) -> list[int]:
-        """Extend the reply, and keep the rows that its tokens follow from. Returns those rows of the span."""
-        num_tokens = len(span.tokens) - (len(walk.draft.tokens) if walk else 0)
-        path = list(range(num_tokens))
+    def _extend(self, reply: Reply, span: Span, walk: Walk | None) -> list[int]:
+        """Extend the reply. Returns the span's rows that its tokens follow from."""
+        path = list(range(span.num_certain))
         if walk:
             num_kept = reply.extend(walk.tokens, walk.draft.depth, self.clock())
-            path += [num_tokens + node for node in walk.nodes[: num_kept - 1]]
+            path += [span.num_certain + node for node in walk.nodes[: num_kept - 1]]
             if walk.draft.tokens:
                 self._health.record(len(walk.tokens), reply.rules.params.temperature)
-        self._cache.commit(span, path)
         reply.request.num_cached += len(path)
         return path
 
@@ -159,7 +164,7 @@ class Engine:
         for work, span, start, path in zip(scheduled, batch.spans, batch.row_starts[:-1], paths, strict=True):
             if work.request.speculate:
                 tokens, parents = [span.tokens[row] for row in path], chain_parents(len(path))
-                spans.append(Span(span.request_id, tokens, parents, span.num_cached, span.first_position, span.pages))
+                spans.append(Span(span.request_id, tokens, parents, span.num_cached, span.pages, span.timeline))
                 rows += [start + row for row in path]
         if self.drafter:
             self.drafter.observe(
@@ -167,7 +172,7 @@ class Engine:
             )
         for span in spans:
             ends = span.num_cached, span.num_cached + len(span.tokens)
-            self._draft_cache.discard(span.pages[slice(*map(self._draft_cache.shape.num_stale_pages, ends))])
+            self._draft_cache.kv.discard(span.pages[slice(*map(self._draft_cache.kv.shape.num_stale_pages, ends))])
 
 
 def _span(work: Work, draft: Draft) -> Span:
@@ -181,8 +186,9 @@ def _span(work: Work, draft: Draft) -> Span:
         tokens=[*request.tokens[request.num_cached : request.num_cached + work.num_tokens], *draft.tokens],
         parents=[*chain_parents(work.num_tokens), *draft_parents],
         num_cached=request.num_cached,
-        first_position=request.num_cached,
         pages=request.pages,
+        timeline=request.timeline,
+        num_tentative=len(draft.tokens),
     )
 
 

@@ -24,6 +24,8 @@ class Limits:
     max_rows: int
     draft_tokens: int
     num_pages: int
+    max_images: int
+    max_image_pixels: int
 
     @classmethod
     def settle(
@@ -39,28 +41,36 @@ class Limits:
         length = wanted_length(config, spec)
         free = available_bytes()
         budget = int(cache_share * (config.kv_cache_memory_bytes or free * _CACHE_SHARE_OF_FREE_MEMORY))
-        most_pages = most_draft_pages = config.max_num_seqs * pages_for(length)
+        seat_bytes, seats = target.seat_bytes + drafter.seat_bytes, config.max_num_seqs
+        most_draft_pages = seats * pages_for(length)
         if drafter.window:  # the pages behind its window go back to the system
-            most_draft_pages = config.max_num_seqs * (pages_for(drafter.window + config.max_num_batched_tokens) + 2)
+            most_draft_pages = seats * (pages_for(drafter.window + config.max_num_batched_tokens) + 2)
 
         def cost(num_pages: int) -> int:
             return num_pages * target.page_bytes + min(num_pages, most_draft_pages) * drafter.page_bytes
 
-        num_pages = bisect.bisect_right(range(1, min(most_pages, budget) + 1), budget, key=cost)
-        if cost(num_pages) > free:
+        if seat_bytes:
+            context_bytes = cost(pages_for(length))
+            seats = _seats(
+                seats, seat_bytes, budget, min(context_bytes, budget if config.max_model_len else budget // 2)
+            )
+        pages = range(1, min(seats * pages_for(length), budget) + 1)
+        num_pages = bisect.bisect_right(pages, budget - seats * seat_bytes, key=cost)
+        if cost(num_pages) + seats * seat_bytes > free:
             raise InsufficientMemoryError(
                 f"--kv-cache-memory-bytes asks for {format_bytes(budget)}, but {format_bytes(free)} is free; lower it"
             )
         if num_pages < pages_for(length):
             shortage = (
                 f"a context of {length} tokens needs {format_bytes(cost(pages_for(length)))} of KV cache, "
-                f"but there is memory for {format_bytes(budget)}"
+                f"but there is memory for {format_bytes(budget - seats * seat_bytes)}"
             )
             if config.max_model_len is not None or num_pages == 0:
                 raise InsufficientMemoryError(f"{shortage}; lower --max-model-len or raise --kv-cache-memory-bytes")
             length = num_pages * PAGE_SIZE
             _log.warning("%s; limiting the context to %d tokens", shortage, length)
-        return cls(length, config.max_num_seqs, config.max_num_batched_tokens, draft_tokens, num_pages)
+        images = config.max_images, config.max_image_pixels
+        return cls(length, seats, config.max_num_batched_tokens, draft_tokens, num_pages, *images)
 
     def max_length(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         return min(self.max_model_len, num_prompt_tokens + (params.max_tokens or self.max_model_len))
@@ -73,6 +83,19 @@ class Limits:
                 f"the prompt is too long: it has {'' if exact else 'at least '}{num_tokens} tokens, and prompt and "
                 f"reply must fit in {self.max_model_len} (--max-model-len); shorten it"
             )
+
+
+def _seats(wanted: int, seat_bytes: int, budget: int, for_pages: int) -> int:
+    """How many requests' recurrent states fit beside the pages."""
+    need = f"a running request needs {format_bytes(seat_bytes)} of recurrent state"
+    if seat_bytes > budget:
+        raise InsufficientMemoryError(
+            f"{need}, but there is memory for {format_bytes(budget)}; raise --kv-cache-memory-bytes"
+        )
+    seats = min(wanted, max(1, (budget - for_pages) // seat_bytes))
+    if seats < wanted:
+        _log.warning("%s, so %d will run together and not %d (--max-num-seqs)", need, seats, wanted)
+    return seats
 
 
 def wanted_length(config: EngineConfig, spec: TargetSpec) -> int:

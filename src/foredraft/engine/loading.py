@@ -16,7 +16,7 @@ from foredraft.engine.probe import Probe
 from foredraft.memory import trim_heap
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
-from foredraft.models.target import Target
+from foredraft.models.target import Target, require_least_memory
 from foredraft.models.tokenizer import Tokenizer
 from foredraft.ops import create_ops
 
@@ -79,7 +79,7 @@ def load(config: EngineConfig) -> Loaded:
     return loaded.with_drafter(selected) if selected else loaded
 
 
-def load_target(config: EngineConfig) -> tuple[Loaded, Selected | None]:
+def load_target(config: EngineConfig, *, or_plain: bool = True) -> tuple[Loaded, Selected | None]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
     if config.threads is not None:
         torch.set_num_threads(config.threads)  # PyTorch and the kernels share one pool
@@ -88,7 +88,9 @@ def load_target(config: EngineConfig) -> tuple[Loaded, Selected | None]:
     checkpoint = Checkpoint(config.model)
     spec = TargetSpec.read(checkpoint)
     wanted_length(config, spec)
-    selected = select_drafter(config, spec)
-    loaded = Loaded(config, Target(ops, checkpoint, spec, config.weights), Tokenizer(checkpoint), threads)
+    require_least_memory(spec, config.weights)
+    selected = select_drafter(config, checkpoint, spec, or_plain=or_plain)
+    target = Target(ops, checkpoint, spec, config.weights)
+    loaded = Loaded(config, target, Tokenizer(checkpoint, vision=spec.vision is not None), threads)
     trim_heap()
     return loaded, selected

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from foredraft.batch import Batch, Span, chain_parents, pages_for
-from foredraft.cache.kv import KVCache
+from foredraft.cache.model import ModelCache
+from foredraft.conversation import Dialogue
 from foredraft.drafters.protocol import Drafter, DraftQuery
 from foredraft.drafters.recorder import Recorder
 from foredraft.engine.core import Engine
@@ -85,7 +86,7 @@ class Probe:
         recorder = Recorder(self._taps, torch.float32)
         engine = Engine(target, tokenizer, recorder, replace(limits, draft_tokens=0))
         prompts = [
-            encode_raw(engine, _encode(tokenizer, text)[-(limits.max_model_len // 2) :])
+            encode_raw(engine, _encode(tokenizer, text)[-(limits.max_model_len // 2) :]).tokens
             for text in PROMPTS[:num_prompts]
         ]
         params = replace(_GREEDY, max_tokens=max_tokens, min_tokens=max_tokens // 4)
@@ -105,7 +106,7 @@ class Probe:
         transcripts, columns = self._transcripts, [self._taps.index(tap) for tap in drafter.taps]
         sizes = [pages_for(len(transcript.tokens) + draft_tokens) for transcript in transcripts]
         pages = [list(range(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
-        cache = KVCache(self._target.ops, drafter.cache_shape, sum(sizes))
+        cache = ModelCache(self._target.ops, drafter.cache_shape, sum(sizes), len(sizes))
         sampler, rules = Sampler(self._target.ops, self._target.spec.vocab_size, coupled=True), Rules(_GREEDY, 0)
         counts: list[list[int | None]] = [[] for _ in transcripts]
         for step in range(max(len(each.tokens) - each.num_prompt_tokens - 1 for each in transcripts)):
@@ -113,9 +114,7 @@ class Probe:
             for id, each in enumerate(transcripts):
                 if (anchor := each.num_prompt_tokens + step) < len(each.tokens) - 1:
                     first = anchor - 1 if step else 0
-                    spans.append(
-                        Span(id, each.tokens[first:anchor], chain_parents(anchor - first), first, first, pages[id])
-                    )
+                    spans.append(Span(id, each.tokens[first:anchor], chain_parents(anchor - first), first, pages[id]))
                     states.append(each.states[first:anchor, columns].flatten(1))
                     queries.append(DraftQuery(id, each.tokens[: anchor + 1], pages[id], draft_tokens, rules))
             drafter.observe(Batch.of(spans), torch.cat(states) if columns else None, cache)
@@ -130,6 +129,6 @@ class Probe:
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     try:
-        return tokenizer.encode(tokenizer.render([{"role": "user", "content": text}]), templated=True)
+        return tokenizer.encode(tokenizer.render(Dialogue.of([{"role": "user", "content": text}])), templated=True)
     except (CheckpointError, PromptError):  # it has no chat template, or one that wants more than a user's turn
         return tokenizer.encode(f"Question: {text}\nAnswer:")

@@ -1,20 +1,14 @@
 """Attention over the paged cache, planned once for a pass and run in every layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from foredraft.batch import Batch
 from foredraft.cache.kv import KVCache
+from foredraft.layers.shapes import Mask
 from foredraft.ops.protocol import HeadNorms, Ops
-
-
-@dataclass(frozen=True)
-class Mask:
-    causal: bool = True
-    window: int | None = None
 
 
 class Attention(Protocol):

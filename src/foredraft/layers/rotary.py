@@ -2,10 +2,24 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from foredraft.timeline import Position
+
 _BLOCK_POSITIONS = 512
+
+
+def sectioned_axes(sections: Sequence[int], count: int) -> list[int]:
+    """Qwen2.5-VL's M-RoPE: the fastest frequencies follow time, the next height, and the slowest width."""
+    return [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+
+def alternating_axes(sections: Sequence[int], count: int) -> list[int]:
+    """Qwen3-VL's and Qwen3.5's: frequencies take the axes in turn, and time takes those that are left over."""
+    return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(count)]
 
 
 class Rotary:
@@ -14,18 +28,31 @@ class Rotary:
     It grows in blocks of one size, because vectorised cosines round differently in a tensor's tail.
     """
 
-    def __init__(self, base: float, frequencies: Tensor, magnitude: float = 1.0) -> None:
+    def __init__(self, base: float, frequencies: Tensor, magnitude: float = 1.0, axes: Sequence[int] = ()) -> None:
+        """Under M-RoPE, `axes` names the axis of a position that each frequency follows."""
         self.base = base
-        self._frequencies = frequencies  # [head_size / 2]
+        self._frequencies = frequencies  # [rotated channels / 2]
         self._magnitude = magnitude
+        self._axes = np.tile(axes, 2) if axes else None
         self._table = torch.empty(0, 2 * len(frequencies), dtype=torch.float32)
 
     def __call__(self, positions: Sequence[int]) -> Tensor:
-        """[rows, head_size]: each row's cosines, then its sines."""
-        if (last := max(positions)) >= len(self._table):
+        """[rows, rotated channels]: each row's cosines, then its sines."""
+        return torch.from_numpy(self._table_up_to(max(positions))[list(positions)])
+
+    def on_axes(self, positions: Sequence[Position]) -> Tensor:
+        """The same for positions with three axes."""
+        if self._axes is None:
+            return self([time for time, _, _ in positions])
+        by_channel = np.array(positions)[:, self._axes]
+        rotations = self._table_up_to(by_channel.max())[by_channel, np.arange(len(self._axes))]
+        return torch.from_numpy(np.ascontiguousarray(rotations))
+
+    def _table_up_to(self, last: int) -> NDArray[np.float32]:
+        if last >= len(self._table):
             starts = range(len(self._table), last + 1, _BLOCK_POSITIONS)
             self._table = torch.cat([self._table, *map(self._block, starts)])
-        return torch.from_numpy(self._table.numpy()[list(positions)])
+        return self._table.numpy()
 
     def _block(self, start: int) -> Tensor:
         angles = torch.outer(torch.arange(start, start + _BLOCK_POSITIONS).float(), self._frequencies)

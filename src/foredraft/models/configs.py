@@ -1,8 +1,9 @@
 """From a config.json to layer shapes and rotary frequencies, for targets and drafters alike."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.errors import CheckpointError, ForedraftError
-from foredraft.layers.attention import Mask
 from foredraft.layers.rotary import Rotary
-from foredraft.layers.stack import StackShape
+from foredraft.layers.shapes import Mask, StackShape
+from foredraft.ops.protocol import Routing
 
 Config = Any
 """A transformers config, whose attributes differ by architecture."""
@@ -20,6 +21,14 @@ Config = Any
 # "dynamic" and "longrope" are missing: they change the frequencies of cached keys as a sequence grows.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+
+
+@dataclass(frozen=True)
+class MultiAxis:
+    """An architecture's M-RoPE."""
+
+    axes: Callable[[Sequence[int], int], list[int]]  # each frequency's axis, from the sections and their count
+    default_sections: Sequence[int]
 
 
 @contextmanager
@@ -38,13 +47,17 @@ def parse_config(model_type: str, fields: Mapping[str, Any]) -> Config:
     if quantisation := fields.get("quantization_config") or fields.get("quantization"):
         method = quantisation.get("quant_method", "unnamed")
         raise CheckpointError(f"the quantisation {method!r} is not supported; use bf16, fp16 or fp32 weights")
+    # A nested config may leave out what equals its defaults, and the tensors' shapes will tell if that was wrong.
+    nested = fields.get("text_config")
     for key in _SIZES:
-        positive(key, fields.get(key))
+        if key in (nested or fields) or not (nested or (key == "intermediate_size" and "moe" in model_type)):
+            positive(key, (nested or fields).get(key))
     own_fields = {key: value for key, value in fields.items() if key not in ("model_type", "auto_map")}
     config: Config = AutoConfig.for_model(model_type, **copy.deepcopy(own_fields))
-    if config.hidden_act not in ("silu", "swish"):
-        raise CheckpointError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
-    positive("max_position_embeddings", config.max_position_embeddings)
+    text = config.get_text_config()
+    if text.hidden_act not in ("silu", "swish"):
+        raise CheckpointError(f"hidden_act {text.hidden_act!r} is not supported, only silu")
+    positive("max_position_embeddings", text.max_position_embeddings)
     return config
 
 
@@ -54,14 +67,26 @@ def positive(key: str, value: object) -> int:
     return value
 
 
+def layer_types(config: Config, supported: Collection[str]) -> list[str]:
+    kinds = list(getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers)
+    if unknown := [kind for kind in kinds if kind not in supported]:
+        raise CheckpointError(f"the layer type {unknown[0]!r} is not supported")
+    return kinds
+
+
 def windows(config: Config) -> list[int | None]:
     """Each layer's sliding window, if it has one."""
-    found = []
-    for kind in getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise CheckpointError(f"the layer type {kind!r} is not supported")
-        found.append(positive("sliding_window", config.sliding_window) if kind == "sliding_attention" else None)
-    return found
+    return [
+        positive("sliding_window", config.sliding_window) if kind == "sliding_attention" else None
+        for kind in layer_types(config, ("full_attention", "sliding_attention"))
+    ]
+
+
+def routing(config: Config, *, renormalised: bool) -> Routing:
+    count, chosen = (positive(key, getattr(config, key)) for key in ("num_experts", "num_experts_per_tok"))
+    if chosen > count:
+        raise CheckpointError(f"num_experts_per_tok is {chosen}, but there are only {count} experts")
+    return Routing(count, chosen, renormalised)
 
 
 def stack_shape(
@@ -73,7 +98,7 @@ def stack_shape(
         raise CheckpointError(f"{heads} heads of size {head_size} cannot share {kv_heads} rotated key heads")
     return StackShape(
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=getattr(config, "intermediate_size", 0),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -84,19 +109,32 @@ def stack_shape(
     )
 
 
-def rotary(config: Config, head_size: int) -> Rotary:
+def rotary(config: Config, head_size: int, multi_axis: MultiAxis | None = None, *, partial: bool = False) -> Rotary:
     rope = config.rope_parameters
+    base, share = rope["rope_theta"], rope.get("partial_rotary_factor", 1)
     if rope["rope_type"] not in _ROPE_TYPES:
         raise CheckpointError(f"the RoPE scaling {rope['rope_type']!r} is not supported, only {', '.join(_ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", 1) != 1 or "mrope_section" in rope:
-        raise CheckpointError("RoPE with a partial_rotary_factor or an mrope_section is not supported")
-    if not rope["rope_theta"] > 0:
-        raise CheckpointError(f"rope_theta in config.json must be above 0, not {rope['rope_theta']!r}")
-    if rope["rope_type"] == "default":
-        return Rotary(
-            rope["rope_theta"], 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+    if (share != 1 and not partial) or ("mrope_section" in rope and not multi_axis):
+        raise CheckpointError("in this architecture, a partial_rotary_factor or an mrope_section is not supported")
+    if not base > 0:
+        raise CheckpointError(f"rope_theta in config.json must be above 0, not {base!r}")
+    size = int(head_size * share)
+    if size % 2 or not 0 < size <= head_size:
+        raise CheckpointError(
+            f"partial_rotary_factor {share} must leave an even number of a head's {head_size} channels"
         )
-    return Rotary(rope["rope_theta"], *ROPE_INIT_FUNCTIONS[rope["rope_type"]](config))
+    axes = _axes(rope, multi_axis, size // 2) if multi_axis else []
+    if rope["rope_type"] == "default":
+        return Rotary(base, 1.0 / base ** (torch.arange(0, size, 2).float() / size), axes=axes)
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return Rotary(base, frequencies, magnitude, axes)
+
+
+def _axes(rope: Mapping[str, Any], multi_axis: MultiAxis, count: int) -> list[int]:
+    sections = rope.get("mrope_section", multi_axis.default_sections)
+    if len(sections) != 3 or len(axes := multi_axis.axes(sections, count)) != count:
+        raise CheckpointError(f"mrope_section must share {count} frequencies among three axes, and is {sections}")
+    return axes
 
 
 def context_length(config: Config) -> int:

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
-from foredraft.layers.attention import Mask
-from foredraft.layers.stack import ATTENTION, MLP, StackShape
+from foredraft.layers.shapes import ATTENTION, MLP, Mask, StackShape
+from foredraft.models.architecture import Architecture
 from foredraft.models.configs import Config, stack_shape
 
 
 def describe(config: Config) -> StackShape:
     shape = stack_shape(config, [Mask()] * config.num_hidden_layers, biased=ATTENTION + MLP if config.use_bias else ())
     return replace(shape, interleaved=True)
+
+
+ARCHITECTURES = [Architecture("Ernie4_5ForCausalLM", "ernie4_5", describe)]

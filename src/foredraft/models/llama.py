@@ -1,10 +1,13 @@
 """Llama 2 and 3, and the models that share their layers, such as SmolLM2."""
 
-from foredraft.layers.attention import Mask
-from foredraft.layers.stack import ATTENTION, MLP, StackShape
+from foredraft.layers.shapes import ATTENTION, MLP, Mask, StackShape
+from foredraft.models.architecture import Architecture
 from foredraft.models.configs import Config, stack_shape
 
 
 def describe(config: Config) -> StackShape:
     biased = (ATTENTION if config.attention_bias else ()) + (MLP if config.mlp_bias else ())
     return stack_shape(config, [Mask()] * config.num_hidden_layers, biased=biased)
+
+
+ARCHITECTURES = [Architecture("LlamaForCausalLM", "llama", describe)]

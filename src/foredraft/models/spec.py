@@ -4,50 +4,67 @@ from dataclasses import dataclass
 
 from foredraft.errors import CheckpointError
 from foredraft.layers.rotary import Rotary
-from foredraft.layers.stack import Shapes, StackShape
-from foredraft.models import configs, ernie4_5, llama, qwen2, qwen3
+from foredraft.layers.shapes import Shapes, StackShape
+from foredraft.models import configs, ernie4_5, llama, qwen2, qwen3, qwen3_5, qwen3_moe, qwen_vl, smolvlm
+from foredraft.models.architecture import Architecture
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.vision.family import VisionFamily
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+MTP_PREFIX = "mtp."
 
-ARCHITECTURES = {
-    "LlamaForCausalLM": ("llama", llama.describe),
-    "Qwen2ForCausalLM": ("qwen2", qwen2.describe),
-    "Qwen3ForCausalLM": ("qwen3", qwen3.describe),
-    "Ernie4_5ForCausalLM": ("ernie4_5", ernie4_5.describe),
+ARCHITECTURES: dict[str, Architecture] = {
+    architecture.name: architecture
+    for family in (llama, qwen2, qwen3, qwen3_moe, qwen3_5, qwen_vl, smolvlm, ernie4_5)
+    for architecture in family.ARCHITECTURES
 }
 
 
 @dataclass(frozen=True)
 class TargetSpec:
     name: str
+    architecture: Architecture
     stack: StackShape
     rotary: Rotary
     vocab_size: int
     context_length: int
     tied: bool
+    vision: VisionFamily | None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TargetSpec":
         with configs.reading_config(checkpoint.name):
-            model_type, describe = ARCHITECTURES[_architecture(checkpoint)]
-            config = configs.parse_config(model_type, checkpoint.config)
-            stack = describe(config)
-            rotary, length = configs.rotary(config, stack.head_size), configs.context_length(config)
-            return cls(checkpoint.name, stack, rotary, config.vocab_size, length, config.tie_word_embeddings)
+            architecture = _architecture(checkpoint)
+            config = configs.parse_config(architecture.model_type, checkpoint.config)
+            text = config.get_text_config()
+            stack = architecture.describe(text)
+            return cls(
+                checkpoint.name,
+                architecture,
+                stack,
+                configs.rotary(text, stack.head_size, architecture.multi_axis, partial=architecture.partial_rope),
+                text.vocab_size,
+                configs.context_length(text),
+                config.tie_word_embeddings,
+                architecture.vision(config) if architecture.vision else None,
+            )
+
+    @property
+    def embedding_name(self) -> str:
+        return f"{self.architecture.prefix}embed_tokens.weight"
 
     def tensor_shapes(self, *, own_head: bool) -> Shapes:
-        table = (self.vocab_size, self.stack.hidden_size)
-        return {EMBEDDING: table} | self.stack.tensor_shapes("model.") | ({HEAD: table} if own_head else {})
+        """The decoder's. A vision tower and an MTP head check their own."""
+        table, layers = (self.vocab_size, self.stack.hidden_size), self.stack.tensor_shapes(self.architecture.prefix)
+        return {self.embedding_name: table} | layers | ({HEAD: table} if own_head else {})
 
 
-def _architecture(checkpoint: Checkpoint) -> str:
+def _architecture(checkpoint: Checkpoint) -> Architecture:
     declared_type = checkpoint.config.get("model_type")
     declared = checkpoint.config.get("architectures") or []
-    for name, (model_type, _) in ARCHITECTURES.items():
-        if declared_type == model_type and (not declared or name in declared):
-            return name
+    for name, architecture in ARCHITECTURES.items():
+        if declared_type == architecture.model_type and (not declared or name in declared):
+            return architecture
     raise CheckpointError(
         f"the architecture {declared[0] if declared else 'unnamed'} (model_type {declared_type}) is not supported; "
         f"use one of {', '.join(ARCHITECTURES)}"

@@ -6,16 +6,18 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from foredraft.conversation import Dialogue
 from foredraft.errors import CheckpointError, PromptError
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.request import Conversation, check_conversation
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_PROBE = "Is this text kept?"
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, vision: bool = False) -> None:
+        self._vision = vision
         self._checkpoint = checkpoint
         self._name = checkpoint.name
         for filename in _SETTINGS_FILES:
@@ -30,6 +32,9 @@ class Tokenizer:
             raise CheckpointError(
                 f"the tokenizer of {self._name} does not load ({error}); download it again"
             ) from error
+        if vision and not checkpoint.find("chat_template.jinja"):  # the tokenizer's own may be the text model's
+            template = (checkpoint.read_json("chat_template.json") or {}).get("chat_template")
+            self._tokenizer.chat_template = template or self._tokenizer.chat_template
         self.end_tokens = _end_tokens(checkpoint, self._tokenizer.eos_token_id)
 
     @cached_property
@@ -46,6 +51,11 @@ class Tokenizer:
     def spellings(self) -> dict[int, str]:
         return {id: spelling for spelling, id in self._tokenizer.get_vocab().items()}
 
+    def spelling(self, token: int) -> str:
+        if not (spelling := self._tokenizer.convert_ids_to_tokens(token)):
+            raise CheckpointError(f"the tokenizer of {self._name} lacks the token {token}; use the model's own")
+        return str(spelling)
+
     def encode(self, text: str, *, templated: bool = False) -> list[int]:
         """A chat template writes its own start token; other text gets the tokenizer's."""
         try:
@@ -57,13 +67,22 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def render(self, messages: Conversation) -> str:
+    def render(self, dialogue: Dialogue) -> str:
         """The conversation in the model's chat template, up to the start of the assistant's next turn."""
-        check_conversation(messages)
         if not self._tokenizer.chat_template:
             advice = "continue text instead, with --raw on generate, bench or train, or with LLM.generate"
             raise self._checkpoint.lacking("chat_template.jinja", f"{self._name} has no chat template; {advice}")
-        turns = [dict(message) for message in messages]
+        return self._apply_template(dialogue.as_parts() if self._needs_parts else dialogue.as_strings())
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates look for parts in a string, and so lose its text without a word."""
+        try:
+            return self._vision and _PROBE not in self._apply_template([{"role": "user", "content": _PROBE}])
+        except PromptError:
+            return True
+
+    def _apply_template(self, turns: list[dict[str, Any]]) -> str:
         try:
             return str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # a template is a program, and may raise anything
@@ -75,7 +94,7 @@ def _end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[
     declared = (checkpoint.read_json("generation_config.json") or {}).get("eos_token_id")
     if declared is None:
         checkpoint.warn_if_unreachable("generation_config.json")
-        declared = checkpoint.config.get("eos_token_id")
+        declared = {**(checkpoint.config.get("text_config") or {}), **checkpoint.config}.get("eos_token_id")
     tokens = [*(declared if isinstance(declared, list) else [declared]), tokenizer_end]
     if not all(token is None or type(token) is int for token in tokens):
         raise CheckpointError(f"eos_token_id of {checkpoint.name} must be a token id or a list, not {declared!r}")

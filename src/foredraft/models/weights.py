@@ -1,7 +1,7 @@
 """Reading safetensors files, sharded or not, against the shapes that a config promises."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foredraft.errors import CheckpointError, InsufficientMemoryError, TensorError
-from foredraft.layers.stack import Shapes
+from foredraft.layers.shapes import Shapes
 from foredraft.memory import available_bytes, format_bytes
 from foredraft.models.checkpoint import Checkpoint
 
@@ -45,8 +45,11 @@ class Weights:
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is cut off or damaged ({error}); download it again") from error
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
 
     def check(self, expected: Shapes, *, unchecked: Callable[[str], bool]) -> None:
         """Every tensor must be there in floating point with its shape, and no other: nothing is skipped or made up."""
@@ -79,17 +82,26 @@ class Weights:
         """`auto` rounds nothing: it gives bf16 only if every matrix is stored so, and widens fp16 to fp32."""
         if precision != "auto":
             return PRECISIONS[precision]
-        all_bf16 = all(entry.kind == "BF16" for entry in self._entries.values() if len(entry.shape) == 2)
-        return torch.bfloat16 if all_bf16 else torch.float32
+        matrices = (entry for entry in self._entries.values() if len(entry.shape) >= 2 and min(entry.shape) > 1)
+        return torch.bfloat16 if all(entry.kind == "BF16" for entry in matrices) else torch.float32
 
     def read(self, name: str) -> Tensor:
         """Matrices come as stored, mapped from the file; vectors as float32 copies.
 
         The file is opened anew each time, so that a matrix stops being resident as soon as it is dropped.
         """
-        with safe_open(self._entries[name].path, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(self._entries[name].stored_name)
+        entry = self._entries[name]
+        try:
+            with safe_open(entry.path, framework="pt") as file:
+                tensor: Tensor = file.get_tensor(entry.stored_name)
+        except (SafetensorError, OSError) as error:  # a vision tower is read long after the files were checked
+            raise CheckpointError(f"{entry.path} can no longer be read ({error}); load the model again") from error
         return tensor.to(torch.float32, copy=True) if tensor.ndim == 1 and tensor.is_floating_point() else tensor
+
+
+def tensor_names(checkpoint: Checkpoint) -> Iterable[str]:
+    """A sharded model's index tells them, with no download of its weights."""
+    return Weights(checkpoint) if checkpoint.find(WEIGHTS_FILE) else _shards(checkpoint)
 
 
 def _rename(name: str, renamed: Mapping[str, str]) -> str:
@@ -109,6 +121,17 @@ def require_memory(name: str, shapes: Shapes, dtype: torch.dtype) -> None:
 def _weight_files(checkpoint: Checkpoint) -> list[Path]:
     if single := checkpoint.find(WEIGHTS_FILE):
         return [single]
+    paths = []
+    for shard in sorted(set(_shards(checkpoint).values())):
+        path = checkpoint.find(shard)
+        if path is None:
+            raise checkpoint.lacking(shard, f"{checkpoint.name} lacks the weights file {shard}; download it again")
+        paths.append(path)
+    return paths
+
+
+def _shards(checkpoint: Checkpoint) -> dict[str, str]:
+    """Each tensor's file."""
     index = checkpoint.read_json(_INDEX_FILE)
     if index is None:
         raise checkpoint.lacking(
@@ -118,10 +141,4 @@ def _weight_files(checkpoint: Checkpoint) -> list[Path]:
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
         raise CheckpointError(f"{_INDEX_FILE} of {checkpoint.name} needs a weight_map to files in the same folder")
-    paths = []
-    for shard in sorted(set(shards.values())):
-        path = checkpoint.find(shard)
-        if path is None:
-            raise checkpoint.lacking(shard, f"{checkpoint.name} lacks the weights file {shard}; download it again")
-        paths.append(path)
-    return paths
+    return shards

@@ -10,7 +10,14 @@ def race(scores: _Array, token_ids: _Array, keys: _Array, /) -> list[int]: ...
 
 class Matrix:
     def __init__(
-        self, panels: _Array, width: int, gated: bool, bias: _Array | None, norm: _Array | None, epsilon: float
+        self,
+        panels: _Array,
+        width: int,
+        gated: bool,
+        bias: _Array | None,
+        norm: _Array | None,
+        epsilon: float,
+        count: int = 1,
     ) -> None: ...
 
 class Cache:
@@ -30,12 +37,43 @@ class Views:
         /,
     ) -> None: ...
 
+class DeltaWeights:
+    def __init__(
+        self,
+        key_heads: int,
+        key_size: int,
+        convolution: _Array,
+        decay_rates: _Array,
+        decay_bias: _Array,
+        norm: _Array,
+        epsilon: float,
+    ) -> None: ...
+
+class Scan:
+    def __init__(
+        self,
+        seats: Sequence[int],
+        row_starts: Sequence[int],
+        num_certain: Sequence[int],
+        parents: Sequence[int],
+        steps: Sequence[Sequence[int]],
+        /,
+    ) -> None: ...
+
 class Kernels:
     def __init__(self, isa: str, threads: int, /) -> None: ...
     @property
     def lanes(self) -> int: ...
     def norm(self, input: _Array, weight: _Array, epsilon: float, output: _Array) -> None: ...
     def linear(self, input: _Array, matrix: Matrix, output: _Array, add: bool) -> None: ...
+    def gate(self, values: _Array, gates: _Array) -> None: ...
+    def add_weighted(self, sources: _Array, places: Sequence[int], weights: _Array, output: _Array) -> None: ...
+    def grouped_linear(
+        self, input: _Array, matrix: Matrix, matrices: Sequence[int], row_starts: Sequence[int], output: _Array
+    ) -> None: ...
+    def delta_rule(
+        self, projected: _Array, weights: DeltaWeights, states: _Array, history: _Array, scan: Scan, output: _Array
+    ) -> None: ...
     def rotate_and_store(
         self,
         qkv: _Array,

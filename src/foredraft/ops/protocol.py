@@ -1,6 +1,7 @@
 """The arithmetic that a backend provides. Activations are float32 tensors of shape [rows, width]."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,11 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foredraft.batch import Visibility
+from foredraft.batch import CONTEXT, Visibility
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
 Keys = NDArray[np.uint64]
+
+ExpertSource = Callable[[int], Sequence[Tensor]]
+"""An expert's gate, up and down matrices, by its number."""
+
+STATE_COLUMNS = 32
+"""A recurrent state is stored in panels of this many columns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +38,80 @@ class HeadNorms:
     query: Tensor  # float32 [head_size]
     key: Tensor  # float32 [head_size]
     epsilon: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    num_experts: int
+    per_token: int
+    renormalised: bool  # whether the chosen experts' weights are scaled to sum to 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaShape:
+    """The sizes of a Gated DeltaNet layer."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    kernel_size: int
+
+    @property
+    def output_size(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, all keys, then all values."""
+        return 2 * self.key_heads * self.key_size + self.output_size
+
+    @property
+    def state(self) -> tuple[int, ...]:
+        return self.value_heads, -(-self.value_size // STATE_COLUMNS), self.key_size, STATE_COLUMNS
+
+    @property
+    def history(self) -> tuple[int, ...]:
+        """The convolution's latest inputs, oldest first."""
+        return self.kernel_size - 1, self.channels
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaWeights:
+    shape: DeltaShape
+    convolution: Tensor  # float32 [kernel_size, channels]
+    decay_rates: Tensor  # float32 [value_heads]
+    decay_bias: Tensor  # float32 [value_heads]
+    norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """A pass's rows, by request: a chain that moves the request's state, then a tree that leaves it as it is."""
+
+    seats: list[int]  # [requests]
+    row_starts: list[int]  # [requests + 1]
+    num_certain: list[int]  # [requests] rows in the chain
+    parents: list[int]  # [rows] a row of the pass, or `CONTEXT`
+
+    @classmethod
+    def of_chains(cls, seats: list[int], lengths: list[int]) -> "Scan":
+        starts = [0, *itertools.accumulate(lengths)]
+        parents = [CONTEXT if row == a else row - 1 for a, b in itertools.pairwise(starts) for row in range(a, b)]
+        return cls(seats, starts, lengths, parents)
+
+
+class DeltaRule(Protocol):
+    def __call__(self, projected: Tensor, states: Tensor, histories: Tensor, plan: object) -> Tensor:
+        """Convolution, scan and gated norm, for rows of [channels; output gates; write strengths; step sizes].
+
+        `states` and `histories` have one entry for each seat.
+        """
+
+
+class Experts(Protocol):
+    def add_to(self, residual: Tensor, inputs: Tensor, scores: Tensor) -> Tensor:
+        """`residual` plus each row's best experts' outputs, weighted by the softmax of its `scores`."""
 
 
 class Linear(Protocol):
@@ -52,7 +133,10 @@ class CacheLayer(Protocol):
     """One layer's paged keys and values. `qkv` rows hold the query heads (if any), the keys, then the values."""
 
     def store(self, qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, slots: object) -> None:
-        """Norm and rotate the queries and keys in place, and write the keys and values to their slots."""
+        """Norm and rotate the queries and keys in place, and write the keys and values to their slots.
+
+        A rotation narrower than a head turns its first channels.
+        """
 
     def attend(self, qkv: Tensor, views: object, out: Tensor | None = None) -> Tensor:
         """Attention of the stored rows' queries over the entries that each row sees."""
@@ -76,6 +160,13 @@ class Ops(Protocol):
         Their outputs are concatenated. With `gated` there are two, and the result is silu(first) * second.
         """
 
+    def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> Experts: ...
+
+    def delta_rule(self, weights: DeltaWeights) -> DeltaRule: ...
+
+    def gate(self, values: Tensor, gates: Tensor) -> Tensor:
+        """`values * sigmoid(gates)`, with a gate for each value or for each row. `values` may be overwritten."""
+
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """The product of two float32 matrices that are used only once, as a trainer's are."""
 
@@ -89,6 +180,9 @@ class Ops(Protocol):
 
     def plan_views(self, visibility: Visibility) -> object:
         """Prepare a pass's visibility once, for `attend` in every layer."""
+
+    def plan_scan(self, scan: Scan) -> object:
+        """Prepare a pass's scan once, for the delta rule of every layer."""
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         """Each row's best column, with the Gumbel noise of the row's key and the column's token id added.

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from foredraft.batch import PAGE_SIZE, Visibility, pages_for
+from foredraft.ops.delta import TorchDeltaRule
 from foredraft.ops.gumbel import gumbel
-from foredraft.ops.protocol import Floats, HeadNorms, Ids, Keys, Norm
+from foredraft.ops.protocol import DeltaWeights, ExpertSource, Floats, HeadNorms, Ids, Keys, Norm, Routing, Scan
 
 _WIDENED_ELEMENTS = 1 << 19  # bf16 weights are widened in blocks that stay in the processor's cache
 
@@ -20,18 +21,18 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def rotate_heads(
-    qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, kv_heads: int
+    qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, kv_heads: int, head_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split rows into queries, keys and values of shape [rows, heads, head_size], and norm and rotate the first two."""
-    heads = qkv.unflatten(1, (-1, rotation.shape[1]))
+    heads = qkv.unflatten(1, (-1, head_size))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms is not None:
         queries, keys = rms_norm(queries, norms.query, norms.epsilon), rms_norm(keys, norms.key, norms.epsilon)
     cosine, sine = rotation[:, None].chunk(2, dim=-1)
 
     def rotate(vectors: Tensor) -> Tensor:
-        x, y = vectors.chunk(2, dim=-1)
-        return torch.cat([x * cosine - y * sine, y * cosine + x * sine], dim=-1)
+        x, y, rest = vectors.tensor_split([rotation.shape[1] // 2, rotation.shape[1]], dim=-1)
+        return torch.cat([x * cosine - y * sine, y * cosine + x * sine, rest], dim=-1)
 
     return rotate(queries), rotate(keys), values
 
@@ -74,6 +75,21 @@ def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class TorchExperts:
+    mlps: Sequence[tuple[TorchLinear, TorchLinear]]
+    routing: Routing
+
+    def add_to(self, residual: Tensor, inputs: Tensor, scores: Tensor) -> Tensor:
+        weights, chosen = scores.softmax(dim=1).topk(self.routing.per_token)
+        if self.routing.renormalised:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        for expert in chosen.unique().tolist():
+            (gate_up, down), (rows, ranks) = self.mlps[expert], torch.where(chosen == expert)
+            residual.index_add_(0, rows, weights[rows, ranks, None] * down(gate_up(inputs[rows])))
+        return residual
+
+
+@dataclass(frozen=True)
 class _RequestView:
     rows: slice
     pages: Tensor  # [pages]
@@ -87,7 +103,7 @@ class TorchCacheLayer:
 
     def store(self, qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, slots: object) -> None:
         _, kv_heads, head_size, _ = self.keys.shape
-        queries, keys, values = rotate_heads(qkv, rotation, norms, kv_heads)
+        queries, keys, values = rotate_heads(qkv, rotation, norms, kv_heads, head_size)
         pages, offsets = cast(tuple[Tensor, Tensor], slots)
         self.keys[pages, :, :, offsets] = keys.to(self.keys.dtype)
         self.values[pages, :, offsets, :head_size] = values.to(self.values.dtype)
@@ -128,6 +144,17 @@ class TorchOps:
         kept = [weight.to(dtype, copy=not weight.requires_grad) for weight in weights]
         return TorchLinear(kept, biases, norm, gated, self._multiply)
 
+    def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> TorchExperts:
+        matrices = map(source, range(routing.num_experts))
+        mlps = [(self.linear(each[:2], dtype, gated=True), self.linear(each[2:], dtype)) for each in matrices]
+        return TorchExperts(mlps, routing)
+
+    def delta_rule(self, weights: DeltaWeights) -> TorchDeltaRule:
+        return TorchDeltaRule(weights)
+
+    def gate(self, values: Tensor, gates: Tensor) -> Tensor:
+        return values * gates.sigmoid()
+
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
@@ -153,6 +180,9 @@ class TorchOps:
                     visible[row, list(branch)] = True
             views.append(_RequestView(rows, torch.tensor(pages[: pages_for(len(entries))]), visible))
         return views
+
+    def plan_scan(self, scan: Scan) -> Scan:
+        return scan
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         return list((scores + gumbel(keys[:, None], token_ids)).argmax(1).tolist())

@@ -31,8 +31,10 @@ class BlockAttention:
         self._context_rotation = spec.rotary([i for length in self._context_lengths for i in range(length)])
 
     def __call__(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
-        block = rotate_heads(qkv, self._rotation, norms, self._heads)
-        context = rotate_heads(self._context[layer], self._context_rotation, norms, self._heads)[1:]
+        block = rotate_heads(qkv, self._rotation, norms, self._heads, self._rotation.shape[1])
+        context = rotate_heads(
+            self._context[layer], self._context_rotation, norms, self._heads, self._rotation.shape[1]
+        )[1:]
         parts = [part.split(self.row_counts) for part in block] + [
             part.split(self._context_lengths) for part in context
         ]

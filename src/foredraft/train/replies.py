@@ -58,7 +58,8 @@ class ReplyWriter:
             # Requests join one by one, so that a short run is not spent on prefill alone.
             if step % 2 == 0 or not running:
                 for index in itertools.islice(indices, len(running) < self._engine.limits.max_num_seqs):
-                    running[self._engine.submit(self.prompts[index], self._params)] = index
+                    prompt = self.prompts[index]
+                    running[self._engine.submit(prompt.tokens, self._params, prompt.timeline)] = index
             if not running:
                 break
             yield [self._sample(reply, running.pop(reply)) for reply in self._engine.step()]

@@ -44,7 +44,7 @@ class Run:
     def disk_note(self) -> str:
         spec = self._loaded.target.spec
         token_bytes = (len(taps_for(spec)) + 1) * spec.stack.hidden_size * STORED_DTYPE.itemsize
-        num_tokens = sum(len(prompt) + self._recipe.max_reply_tokens for prompt in self._writer.prompts)
+        num_tokens = sum(len(prompt.tokens) + self._recipe.max_reply_tokens for prompt in self._writer.prompts)
         return (
             f"The target's states take {format_bytes(token_bytes)} a token in {self._folder.state}: "
             f"at most {format_bytes(token_bytes * num_tokens)}, if there is time for every prompt."
@@ -89,5 +89,5 @@ class Run:
     def _mask_token(self) -> int:
         """A special token that neither ends a reply nor shows in the chat template."""
         tokenizer, vocab_size = self._loaded.tokenizer, self._loaded.target.spec.vocab_size
-        unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens - set(self._writer.prompts[0])
+        unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens - set(self._writer.prompts[0].tokens)
         return max((token for token in unused if token < vocab_size), default=vocab_size - 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft, Span, chain_parents
-from foredraft.cache.kv import KVCache
+from foredraft.cache.model import ModelCache
 from foredraft.drafters.chains import Chains
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
 from foredraft.drafters.dflash.spec import DFlashSpec
@@ -18,7 +18,7 @@ from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
 from foredraft.errors import CheckpointError
 from foredraft.layers.attention import Attention, PagedAttention
-from foredraft.layers.stack import TensorSource
+from foredraft.layers.loader import TensorSource
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
 from foredraft.sampling.sampler import Sampler
@@ -63,13 +63,13 @@ class DFlashDrafter:
         self._context = DFlashContext(target.ops, spec, weights.read, dtype)
         self._load_method(weights.read, dtype)
 
-    def observe(self, rows: Batch, features: Tensor | None, cache: KVCache) -> None:
+    def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a DFlash spec has at least one tap"
         slots, rotation = self._ops.plan_slots(rows.slots), self.spec.rotary(rows.indices)
-        for layer, kv, norms in zip(cache.layers, self._context(features), self._context.head_norms, strict=True):
+        for layer, kv, norms in zip(cache.kv.layers, self._context(features), self._context.head_norms, strict=True):
             layer.store(kv, rotation, norms, slots)
 
-    def propose(self, queries: Sequence[DraftQuery], cache: KVCache, sampler: Sampler) -> list[Draft]:
+    def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         chains = Chains(queries, sampler)
         self._draw(self._run_blocks(queries, cache), chains)
         return chains.drafts()
@@ -84,9 +84,9 @@ class DFlashDrafter:
         for _, rows in slots.steps(chains):
             chains.extend(slots.logits[rows], self._vocabulary.token_ids)
 
-    def _run_blocks(self, queries: Sequence[DraftQuery], cache: KVCache) -> Slots:
+    def _run_blocks(self, queries: Sequence[DraftQuery], cache: ModelCache) -> Slots:
         spec, blocks = self.spec, Batch.of(map(self._block, queries))
-        attention = PagedAttention(self._ops, blocks, cache, spec.rotary(blocks.indices), spec.stack.masks)
+        attention = PagedAttention(self._ops, blocks, cache.kv, spec.rotary(blocks.indices), spec.stack.masks)
         embeddings = self._mask.repeat(len(blocks.tokens), 1)
         embeddings[blocks.row_starts[:-1]] = self._vocabulary.embedding.rows([query.tokens[-1] for query in queries])
         hidden = self._blocks(embeddings * spec.embedding_scale, attention, blocks.row_starts)
@@ -100,9 +100,9 @@ class DFlashDrafter:
         return Slots(hidden, logits, [0, *itertools.accumulate(query.max_tokens for query in queries[:-1])])
 
     def _block(self, query: DraftQuery) -> Span:
-        num_rows, anchor_index = self.spec.block_rows(query.max_tokens), len(query.tokens) - 1
+        num_rows = self.spec.block_rows(query.max_tokens)
         tokens = [query.tokens[-1]] + [self.spec.mask_token] * (num_rows - 1)
-        return Span(query.request_id, tokens, chain_parents(num_rows), anchor_index, anchor_index, query.pages)
+        return Span(query.request_id, tokens, chain_parents(num_rows), query.anchor_index, query.pages, query.timeline)
 
 
 def _read_mask(checkpoint: Checkpoint, hidden_size: int) -> Tensor | None:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.layers.attention import Attention
-from foredraft.layers.stack import QKV, LayerLoader, Stack, TensorSource
+from foredraft.layers.loader import LayerLoader, TensorSource
+from foredraft.layers.shapes import QKV
+from foredraft.layers.stack import Stack
 from foredraft.ops.protocol import Norm, Ops
 
 

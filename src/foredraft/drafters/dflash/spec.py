@@ -7,8 +7,7 @@ from typing import Any, Self
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.spec import FeatureSpec, parse_layers, shared_fields
 from foredraft.errors import CheckpointError
-from foredraft.layers.attention import Mask
-from foredraft.layers.stack import ATTENTION, Shapes
+from foredraft.layers.shapes import ATTENTION, Mask, Shapes
 from foredraft.models import configs
 from foredraft.models.spec import TargetSpec
 

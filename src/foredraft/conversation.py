@@ -1,0 +1,82 @@
+"""Messages in OpenAI's shape: checked, and parted from their images."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL.Image import Image
+
+from foredraft.errors import PromptError
+from foredraft.images import ImageSource
+
+Conversation = Sequence[Mapping[str, object]]
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """A checked conversation. A content is a string or a list of parts, where an image's part is a bare marker."""
+
+    turns: list[dict[str, Any]]
+    images: list[ImageSource]
+
+    @classmethod
+    def of(cls, messages: object) -> "Dialogue":
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise PromptError('messages must be a list of one or more {"role": ..., "content": ...}')
+        dialogue = cls([], [])
+        for number, message in enumerate(messages, 1):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise PromptError(f'message {number} needs a "role" and a "content"')
+            content = message.get("content")
+            if isinstance(content, list | tuple) and content:
+                content = [dialogue._take(part, f"part {i} of message {number}") for i, part in enumerate(content, 1)]
+            elif not isinstance(content, str):
+                raise PromptError(f'the "content" of message {number} must be a string, or a list of one or more parts')
+            dialogue.turns.append({**message, "content": content})
+        return dialogue
+
+    def as_strings(self) -> list[dict[str, Any]]:
+        """The turns, with the parts of those that have no image joined."""
+        return [
+            turn | {"content": "\n".join(part["text"] for part in parts)}
+            if all(part["type"] == "text" for part in parts)
+            else turn
+            for turn, parts in ((turn, _parts(turn)) for turn in self.turns)
+        ]
+
+    def as_parts(self) -> list[dict[str, Any]]:
+        return [turn | {"content": _parts(turn)} for turn in self.turns]
+
+    def mentions(self, text: str) -> bool:
+        return any(text in part.get("text", "") for turn in self.turns for part in _parts(turn))
+
+    def _take(self, part: object, where: str) -> dict[str, str]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                return {"type": "text", "text": text}
+            case {"type": "image_url", "image_url": str(url)}:
+                self.images.append(ImageSource(url))
+            case {"type": "image_url", "image_url": {"url": str(url), **options}}:
+                if (detail := options.get("detail")) not in (None, "auto", "high", "low"):
+                    raise PromptError(f'the "detail" of {where} must be auto, high or low')
+                self.images.append(ImageSource(url, low_detail=detail == "low"))
+            case {"type": "image", "image": os.PathLike() | Image() as image}:
+                self.images.append(ImageSource(image))
+            case _:
+                raise PromptError(
+                    f'{where} must be {{"type": "text", "text": ...}}, {{"type": "image_url", "image_url": {{"url": '
+                    '...}} or, in Python, {"type": "image", "image": a pathlib.Path or a Pillow image}'
+                )
+        return {"type": "image"}
+
+
+def _parts(turn: Mapping[str, Any]) -> list[Any]:
+    content = turn["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def with_images(message: Mapping[str, object], images: Sequence[os.PathLike[str] | Image]) -> Mapping[str, object]:
+    """The message, with images before its content."""
+    parts = [{"type": "image", "image": image} for image in images]
+    return {**message, "content": parts + _parts(message)} if parts else message

@@ -1,0 +1,74 @@
+"""Qwen3.5's multi-token prediction head, from the `mtp.*` tensors in the target's own files."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from foredraft.batch import Batch
+from foredraft.cache.model import ModelCache
+from foredraft.drafters.next_token import NextTokenDrafter
+from foredraft.layers.attention import PagedAttention
+from foredraft.layers.loader import LayerLoader
+from foredraft.layers.mixers import SelfAttention
+from foredraft.layers.shapes import Mask, Shapes, StackShape
+from foredraft.layers.stack import Stack
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import MTP_PREFIX, TargetSpec
+from foredraft.models.target import Target
+from foredraft.models.weights import require_memory, tensor_names
+
+_INPUT_NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden")
+
+
+def has_mtp_head(checkpoint: Checkpoint, target: TargetSpec) -> bool:
+    """The config does not tell: transformers drops the tensors when it saves a model, and keeps their key."""
+    return target.architecture.has_mtp and any(name.startswith(MTP_PREFIX) for name in tensor_names(checkpoint))
+
+
+def mtp_stack(target: StackShape) -> StackShape:
+    """One of the target's full-attention layers."""
+    return replace(target, masks=(Mask(),), delta_layers=())
+
+
+def mtp_shapes(stack: StackShape) -> Shapes:
+    size = stack.hidden_size
+    norms: Shapes = {f"{MTP_PREFIX}{name}.weight": (size,) for name in _INPUT_NORMS}
+    return {f"{MTP_PREFIX}fc.weight": (size, 2 * size)} | norms | stack.tensor_shapes(MTP_PREFIX)
+
+
+class MtpDrafter(NextTokenDrafter):
+    """It was trained as a layer of its target, so it has the target's rotary positions and sees images as they do."""
+
+    def __init__(self, target: Target, precision: str = "auto") -> None:
+        super().__init__()
+        weights = target.weights
+        self._shape = shape = mtp_stack(target.spec.stack).as_stored(weights, MTP_PREFIX)
+        shapes, dtype = mtp_shapes(shape), weights.dtype_for(precision)
+        weights.check(shapes, unchecked=lambda name: not name.startswith(MTP_PREFIX))
+        require_memory(f"the MTP head of {target.spec.name}", shapes, dtype)
+        weights.check_finite(shapes)
+        self.taps = (target.spec.stack.num_layers,)
+        self.cache_shape = shape.cache_shape(dtype)
+        self._target = target
+        loader = LayerLoader(target.ops, shape, weights.read, MTP_PREFIX, dtype)
+        self._token_norm, self._state_norm = map(loader.norm, _INPUT_NORMS)
+        self._fc = loader.linear(["fc"])
+        self._stack = Stack(target.ops, shape, weights.read, MTP_PREFIX, dtype)
+
+    def _store(self, pairs: Batch, states: Tensor, cache: ModelCache) -> None:
+        (layer,), slots = self._stack.mixers, self._target.ops.plan_slots(pairs.slots)
+        assert isinstance(layer, SelfAttention)
+        cache.kv.layers[0].store(layer.qkv(self._enter(pairs, states)), self._rotation(pairs), layer.head_norms, slots)
+
+    def _step(self, pairs: Batch, states: Tensor, cache: ModelCache) -> tuple[Tensor, Tensor]:
+        attention = PagedAttention(self._target.ops, pairs, cache.kv, self._rotation(pairs), self._shape.masks)
+        normed, _ = self._stack(self._enter(pairs, states), attention)
+        return normed, self._target.head(normed)
+
+    def _enter(self, pairs: Batch, states: Tensor) -> Tensor:
+        ops, (embedded, _) = self._target.ops, self._target.embed(pairs, ahead=1)
+        return self._fc(torch.cat([ops.norm(embedded, self._token_norm), ops.norm(states, self._state_norm)], dim=1))
+
+    def _rotation(self, pairs: Batch) -> Tensor:
+        return self._target.spec.rotary.on_axes(pairs.positions)

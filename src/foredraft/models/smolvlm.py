@@ -1,0 +1,20 @@
+"""SmolVLM, whose first generation has Idefics3's name: a Llama that reads an image as tiles, at text's positions."""
+
+from foredraft.errors import CheckpointError
+from foredraft.layers.shapes import StackShape
+from foredraft.models import llama
+from foredraft.models.architecture import Architecture
+from foredraft.models.configs import Config
+from foredraft.models.vision.tiled import TiledVision
+
+
+def describe(config: Config) -> StackShape:
+    if config.model_type != "llama":
+        raise CheckpointError(f"a text model of type {config.model_type} is not supported in SmolVLM, only llama")
+    return llama.describe(config)
+
+
+ARCHITECTURES = [
+    Architecture(f"{stem}ForConditionalGeneration", stem.lower(), describe, "model.text_model.", vision=TiledVision)
+    for stem in ("Idefics3", "SmolVLM")
+]

@@ -1,0 +1,58 @@
+"""Where a sequence's images lie, and so which rotary position each of its tokens has."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Position = tuple[int, int, int]
+"""A rotary position: time, height and width. Text has one number on all three axes."""
+
+
+@dataclass(frozen=True, eq=False)
+class ImageRows:
+    """An unbroken run of tokens that stand for an image, or for one tile of it."""
+
+    start: int  # a sequence index
+    states: NDArray[np.float32]  # [rows, depth, hidden_size]: the embedding, then an addend for each early layer
+    columns: int | None = None  # of its grid, under M-RoPE; without one, rows take positions as text does
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.states)
+
+    @property
+    def num_positions(self) -> int:
+        return max(self.columns, len(self.states) // self.columns) if self.columns else len(self.states)
+
+
+class Timeline:
+    """Under M-RoPE an image takes more rows than positions, so after one a position is less than its index."""
+
+    def __init__(self, images: Sequence[ImageRows] = ()) -> None:
+        self.images = images
+        self._starts = [image.start for image in images]
+        self._lags = [0]  # index minus position, for the text before each image and after the last
+        for image in images:
+            self._lags.append(self._lags[-1] + len(image.states) - image.num_positions)
+
+    def position(self, index: int) -> Position:
+        num_begun = bisect.bisect_right(self._starts, index)
+        if num_begun and (image := self.images[num_begun - 1]).columns and index < image.end:
+            corner = image.start - self._lags[num_begun - 1]
+            row, column = divmod(index - image.start, image.columns)
+            return corner, corner + row, corner + column
+        position = index - self._lags[num_begun]
+        return position, position, position
+
+    def image_states(self, index: int) -> NDArray[np.float32] | None:
+        """What the vision tower gave for a token, unless it is text."""
+        num_begun = bisect.bisect_right(self._starts, index)
+        if num_begun and index < (image := self.images[num_begun - 1]).end:
+            return np.asarray(image.states[index - image.start])
+        return None
+
+
+TEXT_ONLY = Timeline()

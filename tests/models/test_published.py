@@ -1,0 +1,61 @@
+"""Real configs give the tensors of the published checkpoints."""
+
+import pytest
+import torch
+import transformers
+
+from foredraft.drafters.mtp import mtp_shapes, mtp_stack
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import TargetSpec
+from foredraft.models.vision.tower import tower_shapes
+from tests.support.engines import REAL_CONFIGS
+
+
+def spec_of(name):
+    return TargetSpec.read(Checkpoint(REAL_CONFIGS / name))
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-VL-32B-Instruct", "Qwen3-30B-A3B"])
+def test_names_and_shapes_are_those_of_transformers_model(name):
+    spec, config = spec_of(name), transformers.AutoConfig.from_pretrained(REAL_CONFIGS / name)
+    with torch.device("meta"):
+        reference = getattr(transformers, config.architectures[0])(config)
+    expected = {key: tuple(tensor.shape) for key, tensor in reference.state_dict().items()}
+    if name == "Qwen3-30B-A3B":  # published with three matrices for each expert, which transformers stacks as it loads
+        expected = {key: shape for key, shape in expected.items() if ".experts." not in key}
+        for prefix in (f"model.layers.{layer}.mlp.experts.{expert}." for layer in range(48) for expert in range(128)):
+            expected |= {f"{prefix}{part}_proj.weight": (768, 2048) for part in ("gate", "up")}
+            expected[f"{prefix}down_proj.weight"] = (2048, 768)
+    assert spec.tensor_shapes(own_head=True) | (tower_shapes(name, spec.vision) if spec.vision else {}) == expected
+
+
+def reported_mtp_tensors(hidden, queries, keys, mlp):
+    """As listed for two checkpoints in the design notes of mudler/vllm.cpp."""
+    norms = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+    layer = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,), "self_attn.q_proj": (queries, hidden)}
+    layer |= {"self_attn.k_proj": (keys, hidden), "self_attn.v_proj": (keys, hidden)}
+    layer |= {"self_attn.o_proj": (hidden, queries // 2), "self_attn.q_norm": (256,), "self_attn.k_norm": (256,)}
+    tensors = {"fc": (hidden, 2 * hidden)} | dict.fromkeys(norms, (hidden,))
+    tensors |= {f"layers.0.{key}": shape for key, shape in (layer | mlp).items()}
+    return {f"mtp.{key}{'' if len(shape) == 3 else '.weight'}": shape for key, shape in tensors.items()}
+
+
+DENSE = {"mlp.gate_proj": (17408, 5120), "mlp.up_proj": (17408, 5120), "mlp.down_proj": (5120, 17408)}
+SPARSE = {
+    "mlp.gate": (256, 2048),
+    "mlp.shared_expert_gate": (1, 2048),
+    "mlp.experts.gate_up_proj": (256, 1024, 2048),
+    "mlp.experts.down_proj": (256, 2048, 512),
+    "mlp.shared_expert.gate_proj": (512, 2048),
+    "mlp.shared_expert.up_proj": (512, 2048),
+    "mlp.shared_expert.down_proj": (2048, 512),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "count"),
+    [("Qwen3.5-27B", (5120, 12288, 1024, DENSE), 15), ("Qwen3.5-35B-A3B", (2048, 8192, 512, SPARSE), 19)],
+)
+def test_the_mtp_head_has_the_reported_tensors(name, sizes, count):
+    shapes = mtp_shapes(mtp_stack(spec_of(name).stack))
+    assert (shapes, len(shapes)) == (reported_mtp_tensors(*sizes), count)

@@ -1,0 +1,161 @@
+"""Vision models against transformers', from messages to logits."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from foredraft import LLM, ForedraftError
+from foredraft.drafters.ngram import NgramDrafter
+from foredraft.engine.prompts import encode_conversation
+from foredraft.errors import PromptError
+from tests.support import tiny, vision
+from tests.support.engines import OracleDrafter, drain, engine_with, greedy, loaded_target, logits_in_chunks, wrong_at
+from tests.support.vision import CONVERSATION, picture, user
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PICTURES = Path(__file__).parents[1] / "data" / "pictures"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda model_type: vision.save(tmp_path_factory.mktemp(model_type), vision.model(model_type)))
+
+
+@pytest.fixture
+def llm(saved):
+    return LLM(saved("qwen2_5_vl"), drafter="ngram", max_images=3, max_image_pixels=10_000, max_model_len=150)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("model_type", vision.MODELS)
+@torch.no_grad()
+def test_logits_match_transformers_with_chunks_that_end_inside_images(saved, model_type, backend):
+    loaded, inputs = loaded_target(saved(model_type), backend=backend), vision.reference_inputs(model_type)
+    prompt = encode_conversation(engine_with(loaded), CONVERSATION)
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    assert any(image.start % 23 > image.end % 23 > 0 for image in prompt.timeline.images)
+    logits, _ = logits_in_chunks(loaded.target, prompt.tokens, 23, timeline=prompt.timeline)
+    torch.testing.assert_close(logits, vision.model(model_type)(**inputs).logits[0], rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "idefics3"])
+def test_drafted_replies_in_a_batch_are_transformers_greedy_ones(saved, model_type):
+    inputs, loaded = vision.reference_inputs(model_type), loaded_target(saved(model_type))
+    (expected,) = (
+        vision.model(model_type).generate(**inputs, max_new_tokens=12, do_sample=False, eos_token_id=None).tolist()
+    )
+    engine = engine_with(loaded, OracleDrafter([expected], wrong_at(2)), 4, max_num_batched_tokens=19)
+    prompt, other = (encode_conversation(engine, messages) for messages in (CONVERSATION, [user(picture(32, 32))]))
+    engine.submit(other.tokens, greedy(30, speculate=False), other.timeline)
+    reply = engine.submit(prompt.tokens, greedy(12, ignore_eos=True), prompt.timeline)
+    drain(engine)
+    assert (reply.request.tokens, reply.steps) == (expected, 4)
+
+
+def test_each_image_is_seen_and_a_repeated_one_is_encoded_once(llm, monkeypatch):
+    red, blue = ([user(Image.new("RGB", (32, 32), colour), "Colour?")] for colour in ("red", "blue"))
+    replies = [llm.chat(messages, greedy(12)).token_ids for messages in (red, blue)]
+    assert replies[0] != replies[1]
+    monkeypatch.setattr(llm._engine.target.vision, "_encode", None)
+    assert [llm.chat(messages, greedy(12, speculate=False)).token_ids for messages in (red, blue)] == replies
+
+
+def test_an_image_may_be_a_url_a_path_or_a_pillow_image(llm, tmp_path):
+    image = picture(32, 24)
+    image.save(tmp_path / "a.png")
+    parts = [
+        *({"type": "image_url", "image_url": url} for url in (vision.data_url(image), {"url": vision.data_url(image)})),
+        *({"type": "image", "image": each} for each in (image, tmp_path / "a.png")),
+    ]
+    replies = {tuple(llm.chat([{"role": "user", "content": [part]}], greedy(8)).token_ids) for part in parts}
+    streamed = [token for delta in llm.stream([user(image)], greedy(8)) for token in delta.token_ids]
+    assert replies == {tuple(streamed)}
+
+
+@pytest.mark.parametrize(
+    ("messages", "named"),
+    [
+        ([user(*[picture(8, 8)] * 4)], "4 images, and the limit is 3"),
+        ([user(picture(8, 8), picture(101, 100))], "image 2: the limit is 10,000 pixels .* 101 x 100"),
+        ([user(picture(80, 80, 1), picture(80, 80, 2))], "image 2: the prompt is too long"),
+        ([user(picture(900, 2))], "cannot take 900 x 2 pixels"),
+        ([user(picture(8, 8), "an <image> tag")], "the text holds <image>"),
+        ([user(picture(8, 8)) | {"role": "system"}], "room for 0 of the 1 images"),
+        ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], "part 1 of message 1 must be"),
+        ([{"role": "user", "content": [{"type": "video", "video": "a"}]}], "part 1 of message 1 must be"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "", "detail": 1}}]}], "detail"),
+    ],
+)
+def test_an_image_is_refused_with_its_reason_and_the_model_goes_on(llm, messages, named):
+    with pytest.raises(PromptError, match=named):
+        llm.chat(messages)
+    assert llm.chat([user(picture(8, 8))], greedy(2)).token_ids
+
+
+def test_a_text_model_takes_text_parts_and_refuses_images(tiny_llama):
+    llm = LLM(tiny_llama, drafter=None)
+    joined = llm.chat([{"role": "user", "content": "a\nb"}], greedy(5))
+    assert llm.chat([user("a", "b")], greedy(5)).token_ids == joined.token_ids
+    with pytest.raises(PromptError, match="reads only text"):
+        llm.chat([user(picture(8, 8))])
+
+
+def test_a_damaged_tower_is_named(saved, tmp_path):
+    source = saved("qwen3_vl")
+    missing, nan = "model.visual.merger.norm.bias", {"model.visual.merger.norm.bias": torch.full((32,), torch.nan)}
+    with pytest.raises(ForedraftError, match=f"lacks the tensor {missing}"):
+        LLM(tiny.edited_copy(source, tmp_path / "a", tensors={missing: None}))
+    with pytest.raises(ForedraftError, match=r"vision tower .* damaged"):
+        LLM(tiny.edited_copy(source, tmp_path / "b", tensors=nan)).chat([user(picture(8, 8))])
+    (tiny.edited_copy(source, tmp_path / "c") / "preprocessor_config.json").unlink()
+    with pytest.raises(ForedraftError, match=r"has no preprocessor_config\.json"):
+        LLM(tmp_path / "c").chat([user(picture(8, 8))])
+
+
+def test_the_commands_take_image_files(foredraft, saved, llm, tmp_path):
+    model, path = ["--model", saved("qwen2_5_vl"), "--drafter", "none", "--max-tokens", 8], tmp_path / "my photo.png"
+    picture(32, 24).save(path)
+    expected = llm.chat([user(picture(32, 24), picture(32, 24), "What?")], greedy(8))
+    generated = foredraft("generate", "What?", "--image", path, "--image", path, "--json", *model)
+    assert json.loads(generated.out)["token_ids"] == expected.token_ids
+    chatted = foredraft("chat", "--image", path, *model, stdin=f"/image '{path}'\nWhat?\n")
+    assert chatted.out == foredraft("generate", "What?", "--image", path, "--image", path, *model).out
+    for arguments, stdin, named in (
+        (["generate", "a", "--image", tmp_path / "no.png"], "", "no.png: it cannot be read: No such file"),
+        (["generate", "a", "--image", path, "--raw"], "", "leave --raw out"),
+        (["chat"], "/image no.png\n", "no.png: it cannot be read"),
+        (["chat", "--image", path], "", "never saw it"),
+    ):
+        status, _, err = foredraft(*arguments, *model, stdin=stdin)
+        assert (status, named in err) == (2, True)
+
+
+@pytest.mark.real_model
+def test_real_pictures_get_transformers_greedy_answer_from_smolvlm():
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    words, images = (
+        kind.from_pretrained(SMOLVLM) for kind in (transformers.AutoTokenizer, transformers.Idefics3ImageProcessorPil)
+    )
+    processor, loaded = (
+        transformers.Idefics3Processor(images, words, image_seq_len=64),
+        loaded_target(SMOLVLM, weights="fp32"),
+    )
+    for name, subject in (("cat.jpg", "cat"), ("coffee.webp", "coffee")):
+        parts = [{"type": "image", "image": PICTURES / name}, {"type": "text", "text": "Describe this picture."}]
+        messages = [{"role": "user", "content": parts}]
+        text = words.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        with Image.open(PICTURES / name) as image:
+            inputs = processor(images=[[image.convert("RGB")]], text=[text], return_tensors="pt")
+        (expected,) = reference.generate(**inputs, max_new_tokens=32, do_sample=False).tolist()
+        for drafter in (None, NgramDrafter(), OracleDrafter([expected], wrong_at(2))):
+            engine = engine_with(loaded, drafter, 4 if drafter else 0)
+            prompt = encode_conversation(engine, messages)
+            reply = engine.submit(prompt.tokens, greedy(32), prompt.timeline)
+            drain(engine)
+            assert reply.request.tokens == expected
+        assert subject in reply.text.text
