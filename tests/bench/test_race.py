@@ -7,6 +7,7 @@ from foredraft import Completion
 from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.bench.race import Race
 from foredraft.bench.results import Result, Side
+from foredraft.engine.prompts import EncodedPrompt
 from tests.support import tiny
 from tests.support.engines import OracleDrafter, complete, engine_with, greedy, loaded_target, wrong_at
 
@@ -45,7 +46,7 @@ def test_a_race_measures_a_drafter_of_known_accept_length(tiny_llama, concurrenc
     prompts = [tiny.random_tokens(9, seed) for seed in range(3)]
     sequences = [p + c.token_ids for p, c in zip(prompts, complete(engine_with(loaded), prompts, params), strict=True)]
     race, shares = Race(replace(loaded, drafter=OracleDrafter(sequences, wrong_at(2)), draft_tokens=4), params), []
-    result = race.run("set", prompts, concurrency, shares.append)
+    result = race.run("set", list(map(EncodedPrompt, prompts)), concurrency, shares.append)
     assert (result.accept_length, result.acceptance_by_position, result.tokens_equal) == (3, [1, 1, 0, 0], True)
     assert result.plain.tokens == result.drafted.tokens == 13 * (9 if concurrency == 7 else 3)
     assert sum(shares) == pytest.approx(1)

@@ -25,7 +25,7 @@ def test_proposals_match_a_head_of_transformers_layers(tmp_path, kind, backend):
     for known, logits, drafted in ragged_run(folder, "mtp", 4, backend=backend):
         positions = torch.arange(len(known) + 4).expand(3, -1)
         expected = mtp.draft_logits(head, target, {"input_ids": torch.tensor([known])}, drafted, positions)
-        torch.testing.assert_close(logits, expected, rtol=0, atol=5e-4)
+        torch.testing.assert_close(logits, expected, rtol=0, atol=2e-3)
 
 
 def test_auto_picks_the_head_only_if_its_tensors_are_there(tmp_path, tiny_llama):

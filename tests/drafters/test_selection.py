@@ -110,12 +110,16 @@ def test_details_of_real_configs():
     [
         ("specforge-qwen3-4b-dflash", "does not fit .* hidden_size is 2560, and the target's is 4096"),
         ("MiMo-V2.5-Pro-FP4-DFlash", "attention_sink_bias and attention_value_scale"),
-        ("Qwen3-30B-A3B", "Qwen3MoeForCausalLM is neither"),
     ],
 )
 def test_other_real_checkpoints_are_refused(name, message):
     with pytest.raises(ForedraftError, match=message):
         select(REAL_CONFIGS / "Qwen3-8B", REAL_CONFIGS / name)
+
+
+def test_an_unknown_architecture_is_refused(tiny_llama, tmp_path):
+    with pytest.raises(ForedraftError, match="GemmaForCausalLM is neither"):
+        select(tiny_llama, tiny.edited_copy(tiny_llama, tmp_path, {"architectures": ["GemmaForCausalLM"]}))
 
 
 @pytest.mark.parametrize(

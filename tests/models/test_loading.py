@@ -27,10 +27,23 @@ def test_real_configs_give_the_published_parameter_counts(name, parameters):
     assert sum(map(math.prod, spec.tensor_shapes(own_head=not spec.tied).values())) == parameters
 
 
-@pytest.mark.parametrize(("name", "named"), [("Qwen3-30B-A3B", "Qwen3MoeForCausalLM"), ("Qwen3.5-27B", "qwen3_5")])
-def test_other_real_architectures_are_refused(name, named):
-    with pytest.raises(ForedraftError, match=f"{named}.* not supported"):
-        LLM(REAL_CONFIGS / name)
+@pytest.mark.parametrize(
+    ("changed", "named"),
+    [
+        ({"num_experts_per_tok": 300}, "only 256 experts"),
+        ({"linear_num_key_heads": 5}, "32 linear value heads cannot share 5"),
+        ({"linear_conv_kernel_dim": 0}, "linear_conv_kernel_dim"),
+        ({"attn_output_gate": False}, "attn_output_gate"),
+        ({"layer_types": ["sliding_attention"] * 40}, "layer type 'sliding_attention'"),
+        ({"rope_parameters": {"rope_theta": 1e4, "mrope_section": [16, 16]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 2.0}}, "partial_rotary_factor"),
+    ],
+)
+def test_a_faulty_nested_config(tmp_path, changed, named):
+    fields = json.loads((REAL_CONFIGS / "Qwen3.5-35B-A3B" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"text_config": fields["text_config"] | changed}))
+    with pytest.raises(ForedraftError, match=named):
+        LLM(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,8 @@ def test_logits_match_transformers_with_chunks_that_end_inside_images(saved, mod
     loaded, inputs = loaded_target(saved(model_type), backend=backend), vision.reference_inputs(model_type)
     prompt = encode_conversation(engine_with(loaded), CONVERSATION)
     assert prompt.tokens == inputs["input_ids"][0].tolist()
-    assert any(image.start % 23 > image.end % 23 > 0 for image in prompt.timeline.images)
-    logits, _ = logits_in_chunks(loaded.target, prompt.tokens, 23, timeline=prompt.timeline)
+    assert any(image.start // 7 < (image.end - 1) // 7 for image in prompt.timeline.images)
+    logits, _ = logits_in_chunks(loaded.target, prompt.tokens, 7, timeline=prompt.timeline)
     torch.testing.assert_close(logits, vision.model(model_type)(**inputs).logits[0], rtol=0, atol=5e-4)
 
 

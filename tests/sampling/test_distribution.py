@@ -22,7 +22,7 @@ from foredraft.sampling.draw import Rules
 from foredraft.sampling.noise import Stream
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk, verify
-from tests.support import families, tiny
+from tests.support import families, mtp, tiny, vision
 
 VOCAB, POSITIONS, DRAWS, BATCH = 8, 3, 200_000, 4000
 SIZES = {"hidden_size": 24, "intermediate_size": 16}
@@ -35,6 +35,11 @@ class Pair:
         model = tiny.target(vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, **SIZES)
         self.folder = tiny.save_target(folder / "target", model)
         self.family = families.save_family(folder, VOCAB, **SIZES)
+        hybrid = tiny.target(
+            "qwen3_5_text", vocab_size=VOCAB, bos_token_id=None, eos_token_id=None, **SIZES | tiny.HYBRID
+        )
+        # Any guess will do to test a verifier, so this head may draft for another model than its own.
+        self.with_mtp = vision.add_tensors(tiny.save_target(folder / "mtp", hybrid), mtp.Head(hybrid.model).tensors())
         blocks = torch.tensor([[*CONTEXT, *block] for block in itertools.product(range(VOCAB), repeat=POSITIONS)])
         with torch.no_grad():
             output = model(blocks, output_hidden_states=True)
@@ -49,7 +54,9 @@ class Pair:
     def proposer(self, method, sampler):
         if method is None:
             return lambda rules: [Draft()] * len(rules)
-        loaded = load(EngineConfig(model=self.folder, drafter=self.family[method]))
+        loaded = load(
+            EngineConfig(self.with_mtp, "mtp") if method == "mtp" else EngineConfig(self.folder, self.family[method])
+        )
         drafter, known = loaded.drafter, CONTEXT[:-1]
         cache = ModelCache(loaded.target.ops, drafter.cache_shape, BATCH, BATCH)
         rows = Batch.of(Span(id, known, chain_parents(len(known)), 0, [id]) for id in range(BATCH))
@@ -128,7 +135,7 @@ def test_the_target_alone(pair, plain):
 
 
 @pytest.mark.parametrize("verifier", ["coupled", "rejection"])
-@pytest.mark.parametrize("method", families.METHODS)
+@pytest.mark.parametrize("method", [*families.METHODS, "mtp"])
 def test_speculation_keeps_the_distribution(pair, plain, method, verifier):
     tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=verifier == "coupled"))
     assert misfits(tokens, pair.exact()) == []
@@ -157,7 +164,7 @@ def test_control_sharing_the_proposals_noise_with_the_replacement_fails(pair):
 
 
 @pytest.mark.parametrize("coupled", [True, False])
-@pytest.mark.parametrize("method", families.METHODS)
+@pytest.mark.parametrize("method", [*families.METHODS, "mtp"])
 def test_control_greedy_decoding_has_one_outcome(pair, method, coupled):
     tokens, _ = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=coupled), draws=BATCH, temperature=0)
     assert (tokens == np.argwhere(pair.exact(top_k=1))).all()

@@ -1,0 +1,127 @@
+"""Plain decoding of a random hybrid and a random MoE against the memory's bandwidth, and the cost of 8 verified rows.
+
+    .venv/bin/python benchmarks/architectures.py
+
+The MoE takes 7 GB of memory, and as much temporary disk.
+"""
+
+import argparse
+import json
+import math
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from foredraft import SamplingParams
+from foredraft.batch import Batch, Span, chain_parents, pages_for
+from foredraft.bench.results import processor_name
+from foredraft.cache.model import ModelCache
+from foredraft.config import EngineConfig
+from foredraft.engine.loading import load
+from foredraft.memory import Region
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import TargetSpec
+from foredraft.models.target import Target
+
+CONTEXT_TOKENS = 128
+STEPS_PER_TURN = 4
+READ_BYTES = 1 << 30
+
+SHARED = {"head_dim": 256, "num_key_value_heads": 2, "linear_num_key_heads": 16, "max_position_embeddings": 4096}
+MODELS = {
+    "hybrid": SHARED
+    | {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 1024, "num_hidden_layers": 24}
+    | {"num_attention_heads": 8, "linear_num_value_heads": 16, "intermediate_size": 3584, "tie_word_embeddings": True},
+    # A tenth of Qwen3.5-35B-A3B: 4 of its 40 layers, whole, and a tenth of its vocabulary.
+    "moe": SHARED
+    | {"model_type": "qwen3_5_moe_text", "vocab_size": 24832, "hidden_size": 2048, "num_hidden_layers": 4}
+    | {"num_attention_heads": 16, "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+}
+
+
+def save_random(folder: Path, config: dict[str, object]) -> None:
+    (folder / "config.json").write_text(json.dumps(config))
+    spec, tensors = TargetSpec.read(Checkpoint(folder)), {}
+    for name, shape in spec.tensor_shapes(own_head=not spec.tied).items():
+        tensors[name] = torch.empty(shape, dtype=torch.bfloat16).normal_(std=shape[-1] ** -0.5)
+    save_file(tensors, folder / "model.safetensors")
+    words = Tokenizer(models.WordLevel({str(id): id for id in range(spec.vocab_size)}, "0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def bytes_per_token(target: Target) -> float:
+    """The weights that a token meets, and the recurrent state. Keys and values are left out."""
+    spec, count = target.spec, 0.0
+    for name, shape in spec.tensor_shapes(own_head=True).items():
+        if spec.stack.experts and ".experts." in name:
+            count += math.prod(shape[1:]) * spec.stack.experts.routing.per_token
+        elif name != spec.embedding_name:
+            count += math.prod(shape)
+    return count * target.dtype.itemsize + target.cache_shape.seat_bytes
+
+
+def readers(target: Target) -> dict[str, Callable[[], object]]:
+    """Ways to read the same amount of memory with all threads. The fastest sets the limit."""
+    numbers = Region(READ_BYTES, huge_pages=True).bytes.view(torch.float32).fill_(1)
+    matrix, row = numbers.view(-1, 4096), torch.ones(1, 4096)
+    product = target.ops.linear([matrix], torch.float32)
+    return {"torch.sum": numbers.sum, "torch.mv": lambda: matrix.mv(row[0]), "our product": lambda: product(row)}
+
+
+def verifier(target: Target, num_rows: int) -> Callable[[], None]:
+    """A pass and its commit, all rows accepted. Random tokens choose their experts apart, which is the worst case."""
+    pages = range(pages_for(CONTEXT_TOKENS + num_rows))
+    cache = ModelCache(target.ops, target.cache_shape, len(pages), 1)
+
+    def run(count: int, num_cached: int) -> None:
+        tokens = random.choices(range(target.spec.vocab_size), k=count)
+        span = Span(0, tokens, chain_parents(count), num_cached, pages, num_tentative=count - 1)
+        target.logits(target.forward(Batch.of([span]), cache).hidden)
+        cache.commit([span], [range(count)])
+
+    run(CONTEXT_TOKENS, 0)
+    return lambda: run(num_rows, CONTEXT_TOKENS)
+
+
+def measure(name: str, num_turns: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save_random(Path(folder), MODELS[name])
+        engine = load(EngineConfig(model=Path(folder), drafter="none", max_num_seqs=1)).engine()
+    target = engine.target
+    engine.submit(range(CONTEXT_TOKENS), SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
+    engine.step()
+    ways = readers(target)
+    arms = ways | {"plain": engine.step, "1 row": verifier(target, 1), "8 rows": verifier(target, 8)}
+    times: dict[str, list[float]] = {arm: [] for arm in arms}
+    for _ in range(num_turns):
+        for arm, call in arms.items():
+            started = time.perf_counter()
+            for _ in range(STEPS_PER_TURN):
+                call()
+            times[arm].append((time.perf_counter() - started) / STEPS_PER_TURN)
+    seconds = {arm: statistics.median(each) for arm, each in times.items()}
+    limit, read = READ_BYTES / min(seconds[way] for way in ways), bytes_per_token(target)
+    size = sum(map(math.prod, target.spec.tensor_shapes(own_head=not target.spec.tied).values()))
+    print(f"\n{name}: {size / 1e9:.2f}B parameters, {read / 1e9:.2f} GB read for a token, {target.ops.description}")
+    print("bandwidth:", ", ".join(f"{READ_BYTES / seconds[way] / 1e9:.1f} GB/s by {way}" for way in ways))
+    print(f"plain decoding: {1 / seconds['plain']:.1f} tokens/s, {read / seconds['plain'] / limit:.0%} of the limit")
+    print(f"8 verified rows: {seconds['8 rows'] * 1e3:.1f} ms, {seconds['8 rows'] / seconds['1 row']:.2f} times 1 row")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--turns", type=int, default=20)
+    arguments = parser.parse_args()
+    print(f"{processor_name()}, {torch.get_num_threads()} threads")
+    for model in arguments.model or MODELS:
+        measure(model, arguments.turns)
