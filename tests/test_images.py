@@ -1,8 +1,10 @@
+import base64
 import io
+import struct
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from foredraft.errors import PromptError
 from foredraft.images import ImageSource
@@ -42,14 +44,23 @@ def test_ordinary_files_keep_the_colour_that_a_viewer_shows(image, kind, colour)
     assert np.abs(np.asarray(pixels, dtype=int) - colour).max() <= 4
 
 
-def test_a_phone_picture_is_turned_upright():
-    stored, exif = Image.new("RGB", (32, 16), "black"), Image.Exif()
-    stored.paste("white", (0, 0, 16, 16))
-    exif[ExifTags.Base.Orientation] = 6  # the stored left edge is the top
-    upright = np.asarray(read(data_url(stored, "JPEG", exif=exif)))
-    assert upright.shape == (32, 16, 3)
-    assert upright[:14].min() > 240
-    assert upright[18:].max() < 15
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_phone_picture_is_turned_upright_once(kind, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    url = data_url(picture(32, 16), kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))
+    assert expected.size == ((16, 32) if orientation > 4 else (32, 16))
+    assert np.array_equal(read(read(url)), expected)
+
+
+def test_odd_metadata_does_not_spoil_a_picture():
+    tags = struct.pack("<HHHIHH", 2, 274, 3, 1, 6, 0) + struct.pack(
+        "<HHI4sI", 282, 2, 3, b"72", 0
+    )  # a resolution as text
+    assert read(data_url(ORANGE, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)).size == (8, 16)
+    assert read(data_url(ORANGE, "PNG", exif=b"nonsense")).size == (16, 8)
 
 
 def test_base64_may_be_wrapped_unpadded_or_url_safe():

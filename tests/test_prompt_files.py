@@ -34,6 +34,7 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
         ('{"messages": []}', "line 1: messages must be"),
         ('{"messages": [{"role": "user", "content": 1}]}', "content.* must be a string"),
         ('{"messages": [{"role": "user", "content": [1]}]}', "part 1 of message 1 must be"),
+        ('{"prompt": "What is this?", "image": "a.png"}', 'this line has "image"'),
         ('{"id": [1], "prompt": "a"}', '"id" must be'),
         ("[" * 100_000, "too large or deep"),
         ("\n \n", "holds no prompts"),

@@ -158,9 +158,9 @@ def test_on_an_mrope_twin_the_accept_length_holds_up_after_an_image(loaded, tmp_
     def accept_length(images):
         engine = engine_with(twin, twin.drafter, 5)
         encoded = [encode_conversation(engine, [with_images(prompt.messages[0], images)]) for prompt in prompts]
-        replies = [engine.submit(prompt.tokens, greedy(96), prompt.timeline) for prompt in encoded]
+        replies = [engine.submit(prompt.tokens, greedy(96), prompt.see()) for prompt in encoded]
         drain(engine)
-        lag = len(encoded[0].tokens) - encoded[0].timeline.position(len(encoded[0].tokens))[0]
+        lag = len(encoded[0].tokens) - encoded[0].see().position(len(encoded[0].tokens))[0]
         assert lag == (64 - 8) * len(images)
         return sum(len(reply.token_ids) - 1 for reply in replies) / sum(reply.steps for reply in replies)
 

@@ -28,6 +28,7 @@ class Dialogue:
         for number, message in enumerate(messages, 1):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
                 raise PromptError(f'message {number} needs a "role" and a "content"')
+            refuse_stray_images(message, f"message {number}")
             content = message.get("content")
             if isinstance(content, list | tuple) and content:
                 content = [dialogue._take(part, f"part {i} of message {number}") for i, part in enumerate(content, 1)]
@@ -53,7 +54,8 @@ class Dialogue:
 
     def _take(self, part: object, where: str) -> dict[str, str]:
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text", "text": str(text), **others}:
+                refuse_stray_images(others, where)
                 return {"type": "text", "text": text}
             case {"type": "image_url", "image_url": str(url)}:
                 self.images.append(ImageSource(url))
@@ -69,6 +71,13 @@ class Dialogue:
                     '...}} or, in Python, {"type": "image", "image": a pathlib.Path or a Pillow image}'
                 )
         return {"type": "image"}
+
+
+def refuse_stray_images(fields: Mapping[Any, object], where: str) -> None:
+    """Other programs and data sets keep pictures beside the text, where they would go unseen."""
+    for key in ("image", "images", "image_url"):
+        if fields.get(key):
+            raise PromptError(f'{where} has "{key}"; give each picture as an image_url part of a message\'s "content"')
 
 
 def _parts(turn: Mapping[str, Any]) -> list[Any]:

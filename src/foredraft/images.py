@@ -5,16 +5,27 @@ import binascii
 import io
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from foredraft.errors import PromptError, blaming
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of Pillow's others start programs
+_LABEL = "foredraft label"
 _LOW_DETAIL_SIZE = (512, 512)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,8 @@ class ImageSource:
 
     def label(self, number: int) -> str:
         """What to call the `number`-th image of a conversation in an error."""
+        if isinstance(self.content, Image.Image) and _LABEL in self.content.info:
+            return str(self.content.info[_LABEL])
         return f"the image {os.fspath(self.content)}" if isinstance(self.content, os.PathLike) else f"image {number}"
 
     def read(self, max_pixels: int) -> Image.Image:
@@ -53,7 +66,7 @@ class ImageSource:
             raise _too_large(f"{image.width} x {image.height}", max_pixels)
         if not image.width * image.height:
             raise PromptError("it has no pixels")
-        image = _rgb(ImageOps.exif_transpose(image))
+        image = _upright(image)
         if self.low_detail:
             image.thumbnail(_LOW_DETAIL_SIZE)
         return image
@@ -62,7 +75,9 @@ class ImageSource:
 def read_image_file(path: os.PathLike[str], max_pixels: int) -> Image.Image:
     source = ImageSource(path)
     with blaming(source.label(1)):
-        return source.read(max_pixels)
+        image = source.read(max_pixels)
+    image.info[_LABEL] = source.label(1)
+    return image
 
 
 def _too_large(size: str, max_pixels: int) -> PromptError:
@@ -81,6 +96,15 @@ def _data_of(url: str) -> io.BytesIO:
         return io.BytesIO(base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True))
     except binascii.Error as error:
         raise PromptError(f"its data: URL is not valid base64 ({error}); encode it again") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` writes all tags anew, and fails on the oddly typed ones that cameras leave."""
+    pixels, turn = _rgb(image), None
+    with suppress(Exception):  # a viewer shows a picture whose metadata it cannot read
+        turn = _TURNS.get(image.getexif()[ExifTags.Base.Orientation])
+    pixels.info = {}  # or the orientation would be applied again
+    return pixels if turn is None else pixels.transpose(turn)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

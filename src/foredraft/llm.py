@@ -154,9 +154,10 @@ class LLM:
     @contextmanager
     def _submitted(self, requests: Sequence[tuple[EncodedPrompt, SamplingParams]]) -> Iterator[list[Reply]]:
         replies: list[Reply] = []
+        seen = [(prompt.tokens, params, prompt.see()) for prompt, params in requests]  # other threads decode meanwhile
         try:
             with self._open() as engine:
-                replies.extend(engine.submit(prompt.tokens, params, prompt.timeline) for prompt, params in requests)
+                replies.extend(engine.submit(*request) for request in seen)
             del engine  # a suspended stream must not keep the weights alive after close()
             yield replies
         finally:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.conversation import Conversation, Dialogue
+from foredraft.conversation import Conversation, Dialogue, refuse_stray_images
 from foredraft.errors import PromptError, blaming
 
 _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
@@ -90,6 +90,7 @@ def _parse_json(index: int, line: str, origin: str) -> Prompt:
         raise PromptError(f"this is not valid JSON ({reason}); put one whole object on each line") from error
     if not isinstance(record, Mapping) or ("messages" in record) == ("prompt" in record):
         raise PromptError('each line must be an object with either "messages" or "prompt"')
+    refuse_stray_images(record, "this line")
     id = index if record.get("id") is None else record["id"]
     if type(id) not in (str, int):
         raise PromptError('"id" must be a string or a whole number')

@@ -111,7 +111,7 @@ class Completion:
         prompt_tokens: The prompt's length.
         steps: Target passes after the one that gave the first token.
         accept_length: Tokens after the first, per step; 1 with no steps.
-        first_token_seconds: From the start of the prompt's first pass to the first token.
+        first_token_seconds: From the start of the prompt's first pass to the first token, plus the vision tower's time.
         decode_seconds: From the first token to the last.
     """
 

@@ -31,8 +31,9 @@ class ImageRows:
 class Timeline:
     """Under M-RoPE an image takes more rows than positions, so after one a position is less than its index."""
 
-    def __init__(self, images: Sequence[ImageRows] = ()) -> None:
+    def __init__(self, images: Sequence[ImageRows] = (), tower_seconds: float = 0.0) -> None:
         self.images = images
+        self.tower_seconds = tower_seconds
         self._starts = [image.start for image in images]
         self._lags = [0]  # index minus position, for the text before each image and after the last
         for image in images:

@@ -16,11 +16,11 @@ DRAFT_TOKENS = 4
 def proposals(loaded):
     plain = engine_with(loaded)
     prompt, params = encode_conversation(plain, vision.CONVERSATION), greedy(16, ignore_eos=True)
-    reply = plain.submit(prompt.tokens, params, prompt.timeline)
+    reply = plain.submit(prompt.tokens, params, prompt.see())
     drain(plain)
     spy = Spy(loaded.drafter, [reply.request.tokens])
     engine = engine_with(loaded, spy, DRAFT_TOKENS, max_num_batched_tokens=23)
-    engine.submit(prompt.tokens, params, prompt.timeline)
+    engine.submit(prompt.tokens, params, prompt.see())
     drain(engine)
     assert len(spy.records) > 3
     return spy.records

@@ -1,5 +1,7 @@
 """Real configs give the tensors of the published checkpoints."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -27,6 +29,24 @@ def test_names_and_shapes_are_those_of_transformers_model(name):
             expected |= {f"{prefix}{part}_proj.weight": (768, 2048) for part in ("gate", "up")}
             expected[f"{prefix}down_proj.weight"] = (2048, 768)
     assert spec.tensor_shapes(own_head=True) | (tower_shapes(name, spec.vision) if spec.vision else {}) == expected
+
+
+def test_qwen2_5_vl_has_a_flat_config_and_its_older_tensor_names(tmp_path):
+    """The sizes are Qwen2.5-VL-7B-Instruct's, as its printed modules give them."""
+    tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
+    fields = {"model_type": "qwen2_5_vl", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944}
+    fields |= {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4, "vision_config": tower}
+    fields |= {"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    spec = TargetSpec.read(Checkpoint(tmp_path))
+    shapes = spec.tensor_shapes(own_head=True) | tower_shapes("", spec.vision)
+    assert shapes.items() >= {
+        ("model.embed_tokens.weight", (152064, 3584)),
+        ("model.layers.27.self_attn.k_proj.bias", (512,)),
+        ("visual.patch_embed.proj.weight", (1280, 3, 2, 14, 14)),
+        ("visual.blocks.31.mlp.gate_proj.bias", (3420,)),
+        ("visual.merger.mlp.2.weight", (3584, 5120)),
+    }
 
 
 def reported_mtp_tensors(hidden, queries, keys, mlp):

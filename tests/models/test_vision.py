@@ -1,6 +1,7 @@
 """Vision models against transformers', from messages to logits."""
 
 import json
+import time
 from functools import cache
 from pathlib import Path
 
@@ -38,8 +39,8 @@ def test_logits_match_transformers_with_chunks_that_end_inside_images(saved, mod
     loaded, inputs = loaded_target(saved(model_type), backend=backend), vision.reference_inputs(model_type)
     prompt = encode_conversation(engine_with(loaded), CONVERSATION)
     assert prompt.tokens == inputs["input_ids"][0].tolist()
-    assert any(image.start // 7 < (image.end - 1) // 7 for image in prompt.timeline.images)
-    logits, _ = logits_in_chunks(loaded.target, prompt.tokens, 7, timeline=prompt.timeline)
+    assert any(image.start // 7 < (image.end - 1) // 7 for image in prompt.see().images)
+    logits, _ = logits_in_chunks(loaded.target, prompt.tokens, 7, timeline=prompt.see())
     torch.testing.assert_close(logits, vision.model(model_type)(**inputs).logits[0], rtol=0, atol=5e-4)
 
 
@@ -51,8 +52,8 @@ def test_drafted_replies_in_a_batch_are_transformers_greedy_ones(saved, model_ty
     )
     engine = engine_with(loaded, OracleDrafter([expected], wrong_at(2)), 4, max_num_batched_tokens=19)
     prompt, other = (encode_conversation(engine, messages) for messages in (CONVERSATION, [user(picture(32, 32))]))
-    engine.submit(other.tokens, greedy(30, speculate=False), other.timeline)
-    reply = engine.submit(prompt.tokens, greedy(12, ignore_eos=True), prompt.timeline)
+    engine.submit(other.tokens, greedy(30, speculate=False), other.see())
+    reply = engine.submit(prompt.tokens, greedy(12, ignore_eos=True), prompt.see())
     drain(engine)
     assert (reply.request.tokens, reply.steps) == (expected, 4)
 
@@ -83,6 +84,8 @@ def test_an_image_may_be_a_url_a_path_or_a_pillow_image(llm, tmp_path):
         ([user(*[picture(8, 8)] * 4)], "4 images, and the limit is 3"),
         ([user(picture(8, 8), picture(101, 100))], "image 2: the limit is 10,000 pixels .* 101 x 100"),
         ([user(picture(80, 80, 1), picture(80, 80, 2))], "image 2: the prompt is too long"),
+        ([{"role": "user", "content": "a", "images": ["x"]}], 'message 1 has "images"'),
+        ([{"role": "user", "content": [{"type": "text", "text": "a", "image_url": "x"}]}], 'has "image_url"'),
         ([user(picture(900, 2))], "cannot take 900 x 2 pixels"),
         ([user(picture(8, 8), "an <image> tag")], "the text holds <image>"),
         ([user(picture(8, 8)) | {"role": "system"}], "room for 0 of the 1 images"),
@@ -95,6 +98,15 @@ def test_an_image_is_refused_with_its_reason_and_the_model_goes_on(llm, messages
     with pytest.raises(PromptError, match=named):
         llm.chat(messages)
     assert llm.chat([user(picture(8, 8))], greedy(2)).token_ids
+
+
+def test_the_tower_runs_only_when_a_prompt_is_due_and_its_time_is_reported(llm, monkeypatch):
+    tower, calls = llm._engine.target.vision, []
+    encode = tower._encode
+    monkeypatch.setattr(tower, "_encode", lambda image: calls.append(time.sleep(0.2)) or encode(image))
+    encode_conversation(llm._engine, [user(picture(8, 8))])
+    assert not calls
+    assert llm.chat([user(picture(8, 8))], greedy(1)).first_token_seconds >= 0.2
 
 
 def test_a_text_model_takes_text_parts_and_refuses_images(tiny_llama):
@@ -115,6 +127,10 @@ def test_a_damaged_tower_is_named(saved, tmp_path):
     (tiny.edited_copy(source, tmp_path / "c") / "preprocessor_config.json").unlink()
     with pytest.raises(ForedraftError, match=r"has no preprocessor_config\.json"):
         LLM(tmp_path / "c").chat([user(picture(8, 8))])
+    for settings in ({"patch_size": "4"}, {"image_mean": [1]}):
+        (tmp_path / "c" / "preprocessor_config.json").write_text(json.dumps(settings))
+        with pytest.raises(ForedraftError, match=r"preprocessor_config\.json of .* is not valid"):
+            LLM(tmp_path / "c").chat([user(picture(8, 8))])
 
 
 def test_the_commands_take_image_files(foredraft, saved, llm, tmp_path):
@@ -123,7 +139,7 @@ def test_the_commands_take_image_files(foredraft, saved, llm, tmp_path):
     expected = llm.chat([user(picture(32, 24), picture(32, 24), "What?")], greedy(8))
     generated = foredraft("generate", "What?", "--image", path, "--image", path, "--json", *model)
     assert json.loads(generated.out)["token_ids"] == expected.token_ids
-    chatted = foredraft("chat", "--image", path, *model, stdin=f"/image '{path}'\nWhat?\n")
+    chatted = foredraft("chat", "--image", path, *model, stdin=f"/image\t'{path}'\nA refused <image>\nWhat?\n")
     assert chatted.out == foredraft("generate", "What?", "--image", path, "--image", path, *model).out
     for arguments, stdin, named in (
         (["generate", "a", "--image", tmp_path / "no.png"], "", "no.png: it cannot be read: No such file"),
@@ -155,7 +171,7 @@ def test_real_pictures_get_transformers_greedy_answer_from_smolvlm():
         for drafter in (None, NgramDrafter(), OracleDrafter([expected], wrong_at(2))):
             engine = engine_with(loaded, drafter, 4 if drafter else 0)
             prompt = encode_conversation(engine, messages)
-            reply = engine.submit(prompt.tokens, greedy(32), prompt.timeline)
+            reply = engine.submit(prompt.tokens, greedy(32), prompt.see())
             drain(engine)
             assert reply.request.tokens == expected
         assert subject in reply.text.text

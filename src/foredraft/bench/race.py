@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from foredraft.batch import pages_for
 from foredraft.bench.results import Result, Side
@@ -35,7 +36,7 @@ class _Runner:
         self._seconds = 0.0
         engine.scheduler.max_num_seqs = concurrency
         self._replies = [
-            engine.submit(prompt.tokens, _seeded(params, index), prompt.timeline) for index, prompt in prompts
+            engine.submit(prompt.tokens, _seeded(params, index), prompt.see()) for index, prompt in prompts
         ]
 
     @property
@@ -79,13 +80,11 @@ class Race:
             raise InsufficientMemoryError(
                 f"the KV cache cannot hold {concurrency} of these requests at once; lower --concurrency or --max-tokens"
             )
-        return encoded
+        return [replace(prompt, see=cache(prompt.see)) for prompt in encoded]  # both sides share the tower's work
 
     def warm_up(self, prompt: EncodedPrompt) -> None:
         for engine in self._engines:
-            engine.submit(
-                prompt.tokens, replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0), prompt.timeline
-            )
+            engine.submit(prompt.tokens, replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0), prompt.see())
             while not engine.scheduler.idle:
                 engine.step()
 

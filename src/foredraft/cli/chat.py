@@ -34,7 +34,7 @@ def chat(
         llm = LLM(**asdict(config))
     with llm:
         for line in _lines():
-            command, _, argument = line.strip().partition(" ")
+            command, argument = [*line.split(maxsplit=1), ""][:2]
             if line.strip() == "/reset":
                 history, images = [], []
                 terminal.note("[new conversation]")
@@ -47,7 +47,7 @@ def chat(
                     terminal.report_error(str(error))
                     refused = True
                 continue
-            messages, images = [*history, with_images({"role": "user", "content": line}, images)], []
+            messages = [*history, with_images({"role": "user", "content": line}, images)]
             try:
                 with closing(llm.stream(messages, params)) as deltas:
                     for delta in deltas:
@@ -56,14 +56,15 @@ def chat(
                             terminal.write("\n")
                             terminal.note_speed(delta.completion)
                             history = [*messages, {"role": "assistant", "content": delta.completion.text}]
+                            images = []
             except PromptError as error:
-                terminal.report_error(f"{error}{', or /reset the conversation' if history else ''}")
+                terminal.report_error(f"{error}{', or /reset the conversation' if history or images else ''}")
                 refused = True
             except KeyboardInterrupt:
                 terminal.write("\n")
                 terminal.note("[turn dropped]")
     if images:
-        terminal.report_error("no message followed the image, so the model never saw it")
+        terminal.report_error("no message was answered after the image, so the model never saw it")
     if (refused or images) and not _interactive():  # a script cannot see the message
         raise typer.Exit(2)
 

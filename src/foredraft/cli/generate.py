@@ -1,5 +1,7 @@
+import itertools
 import json
 import sys
+from collections import deque
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -36,16 +38,25 @@ def generate(
 
     from foredraft.engine.loading import load
     from foredraft.engine.prompts import encode_prompts
+    from foredraft.engine.reply import Reply
 
     with terminal.holding_warnings():
         engine = load(config).engine()
-        replies = [
-            engine.submit(each.tokens, params, each.timeline) for each in encode_prompts(engine, questions, raw=raw)
-        ]
-    for question, reply in zip(questions, replies, strict=True):
+        unsent = iter(encode_prompts(engine, questions, raw=raw))
+    replies: deque[Reply] = deque()
+
+    def fill() -> None:
+        """A prompt is sent, and its images are seen, only when there is room for it."""
+        for each in itertools.islice(unsent, engine.limits.max_num_seqs - engine.num_requests):
+            replies.append(engine.submit(each.tokens, params, each.see()))
+
+    for question in questions:
+        fill()
+        reply = replies.popleft()
         if prompts and not as_json:
             terminal.write(f"### {question.id}\n")
         while reply.finish_reason is None:
+            fill()
             engine.step()
             if not as_json:
                 terminal.write(reply.take_delta().text)

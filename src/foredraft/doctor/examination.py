@@ -64,7 +64,7 @@ def examine(loaded: Loaded, selected: Selected, report: Callable[[float], None])
         draft_tokens=loaded.draft_tokens,
         accept_length=configured.accept_length,
         trials=trials,
-        fault=_fault(configured.accept_length, trials),
+        fault=_fault(configured.accept_length, trials, selected.method),
     )
 
 
@@ -76,15 +76,18 @@ def compare(found: Acceptance, configured: Acceptance) -> tuple[float, bool]:
     return gain, gain >= _MIN_GAIN and statistics.mean(differences) > _MIN_STANDARD_ERRORS * standard_error
 
 
-def _fault(accept_length: float, trials: list[Trial]) -> str | None:
+def _fault(accept_length: float, trials: list[Trial], method: str) -> str | None:
     if best := max((trial for trial in trials if trial.clearly_better), key=lambda trial: trial.gain, default=None):
         return (
             f"wrong {best.setting}: with {best.value}, the accept length goes from {accept_length:.2f} to "
             f"{best.accept_length:.2f}; {best.fix}"
         )
     if accept_length < POOR_ACCEPT_LENGTH:
-        return (
-            f"the accept length is only {accept_length:.2f}, and no single setting mends it; "
-            "the drafter was probably made for another model, so use this model's own, or `foredraft train` one"
+        cause = (
+            "a fine-tune may have left the MTP head behind, so"
+            if method == "mtp"
+            else "the drafter was probably made for another model, so use this model's own, or"
         )
+        fault = f"the accept length is only {accept_length:.2f}, and no single setting mends it"
+        return f"{fault}; {cause} `foredraft train` one"
     return None

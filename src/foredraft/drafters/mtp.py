@@ -8,6 +8,7 @@ from torch import Tensor
 from foredraft.batch import Batch
 from foredraft.cache.model import ModelCache
 from foredraft.drafters.next_token import NextTokenDrafter
+from foredraft.errors import TensorError
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import LayerLoader
 from foredraft.layers.mixers import SelfAttention
@@ -45,7 +46,10 @@ class MtpDrafter(NextTokenDrafter):
         weights = target.weights
         self._shape = shape = mtp_stack(target.spec.stack).as_stored(weights, MTP_PREFIX)
         shapes, dtype = mtp_shapes(shape), weights.dtype_for(precision)
-        weights.check(shapes, unchecked=lambda name: not name.startswith(MTP_PREFIX))
+        try:
+            weights.check(shapes, unchecked=lambda name: not name.startswith(MTP_PREFIX))
+        except TensorError as error:
+            raise TensorError(f"{error}, or do without the MTP head (--drafter none)") from error
         require_memory(f"the MTP head of {target.spec.name}", shapes, dtype)
         weights.check_finite(shapes)
         self.taps = (target.spec.stack.num_layers,)

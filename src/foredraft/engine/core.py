@@ -68,6 +68,10 @@ class Engine:
         self._replies[request.id] = reply
         return reply
 
+    @property
+    def num_requests(self) -> int:
+        return len(self._replies)
+
     def is_running(self, reply: Reply) -> bool:
         return reply.request.id in self._replies
 

@@ -1,7 +1,8 @@
 """From what a user typed to what the engine can take."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
+import time
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from foredraft.conversation import Conversation, Dialogue
 from foredraft.engine.core import Engine
 from foredraft.errors import CheckpointError, PromptError, blaming
-from foredraft.models.vision.tower import Seen, VisionTower
+from foredraft.models.vision.tower import VisionTower
+from foredraft.ops.protocol import Floats, Ids
 from foredraft.prompt_files import Prompt
 from foredraft.timeline import TEXT_ONLY, ImageRows, Timeline
 
@@ -19,7 +21,7 @@ _SHORTEST_SUSPECT_TEXT = 1 << 20  # characters; less than this is tokenized in a
 @dataclass(frozen=True)
 class EncodedPrompt:
     tokens: list[int]
-    timeline: Timeline = TEXT_ONLY
+    see: Callable[[], Timeline] = lambda: TEXT_ONLY  # runs the vision tower, so call it only when the prompt is due
 
 
 def encode_prompts(engine: Engine, prompts: Iterable[Prompt], *, raw: bool = False) -> list[EncodedPrompt]:
@@ -77,29 +79,34 @@ def _encode_with_images(engine: Engine, tower: VisionTower, dialogue: Dialogue) 
         )
     length = len(_encode_text(engine, text, templated=True).tokens)
 
-    def check_rows(num_rows: int) -> None:
-        limits.check_prompt_length(length + num_rows - 1, exact=False)
-
-    seen = []
+    layouts = []
     for number, source in enumerate(dialogue.images, 1):
         with blaming(source.label(number)):
-            seen.append(tower.see(source.read(limits.max_image_pixels), placeholder, check_rows))
-        length += seen[-1].layout.num_rows - 1
-    text = first + "".join(image.layout.text + piece for image, piece in zip(seen, pieces, strict=True))
+            layouts.append(tower.lay_out(source.read(limits.max_image_pixels), placeholder))
+            length += layouts[-1].num_rows - 1
+            limits.check_prompt_length(length, exact=False)
+    text = first + "".join(layout.text + piece for layout, piece in zip(layouts, pieces, strict=True))
     tokens = _encode_text(engine, text, templated=True).tokens
     indices = np.flatnonzero(np.array(tokens) == tower.image_token)
-    if len(indices) != sum(image.layout.num_rows for image in seen):
+    if len(indices) != sum(layout.num_rows for layout in layouts):
         raise CheckpointError(f"the tokenizer of {name} does not keep {placeholder} whole; use the model's own")
-    return EncodedPrompt(tokens, _timeline(indices.tolist(), seen))
+
+    def see() -> Timeline:
+        started, runs, first_row = time.perf_counter(), [], 0
+        for number, (source, layout) in enumerate(zip(dialogue.images, layouts, strict=True), 1):
+            with blaming(source.label(number)):
+                states = tower.see(source.read(limits.max_image_pixels))
+                if len(states) != layout.num_rows:
+                    raise PromptError("it changed while it was being read; send it again")
+            runs += _runs(indices[first_row : first_row + len(states)], states, layout.columns)
+            first_row += len(states)
+        return Timeline(runs, time.perf_counter() - started)
+
+    return EncodedPrompt(tokens, see)
 
 
-def _timeline(indices: Sequence[int], seen: Sequence[Seen]) -> Timeline:
-    """Deals the placeholders' indices out to the images. Labels between an image's tiles break it into runs."""
-    runs, first = [], 0
-    for image in seen:
-        own = indices[first : first + len(image.states)]
-        starts = [row for row in range(len(own)) if row == 0 or own[row] != own[row - 1] + 1]
-        for start, states in zip(starts, np.split(image.states, starts[1:]), strict=True):
-            runs.append(ImageRows(own[start], states, image.layout.columns))
-        first += len(own)
-    return Timeline(runs)
+def _runs(indices: Ids, states: Floats, columns: int | None) -> list[ImageRows]:
+    """Labels between an image's tiles break its placeholders into runs."""
+    breaks = np.flatnonzero(np.diff(indices) > 1) + 1
+    starts = indices[[0, *breaks]].tolist()
+    return [ImageRows(start, part, columns) for start, part in zip(starts, np.split(states, breaks), strict=True)]

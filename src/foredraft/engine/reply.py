@@ -64,7 +64,7 @@ class Reply:
             prompt_tokens=self.request.num_prompt_tokens,
             steps=self.steps,
             accept_length=(len(token_ids) - 1) / self.steps if self.steps else 1.0,
-            first_token_seconds=self._first_token_at - self.started_at,
+            first_token_seconds=self.request.timeline.tower_seconds + self._first_token_at - self.started_at,
             decode_seconds=self._last_token_at - self._first_token_at,
         )
 

@@ -65,6 +65,9 @@ def _architecture(checkpoint: Checkpoint) -> Architecture:
     for name, architecture in ARCHITECTURES.items():
         if declared_type == architecture.model_type and (not declared or name in declared):
             return architecture
+    if declared and declared[0] in ARCHITECTURES:
+        wanted = ARCHITECTURES[declared[0]].model_type
+        raise CheckpointError(f"the architecture {declared[0]} goes with the model_type {wanted}, not {declared_type}")
     raise CheckpointError(
         f"the architecture {declared[0] if declared else 'unnamed'} (model_type {declared_type}) is not supported; "
         f"use one of {', '.join(ARCHITECTURES)}"

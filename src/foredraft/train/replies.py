@@ -59,7 +59,7 @@ class ReplyWriter:
             if step % 2 == 0 or not running:
                 for index in itertools.islice(indices, len(running) < self._engine.limits.max_num_seqs):
                     prompt = self.prompts[index]
-                    running[self._engine.submit(prompt.tokens, self._params, prompt.timeline)] = index
+                    running[self._engine.submit(prompt.tokens, self._params, prompt.see())] = index
             if not running:
                 break
             yield [self._sample(reply, running.pop(reply)) for reply in self._engine.step()]

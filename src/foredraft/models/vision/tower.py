@@ -1,14 +1,12 @@
 """A target's vision tower: checked with the target, but loaded only when the first image comes."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+import threading
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+import PIL.Image
 import torch
-from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import nn
 from transformers.initialization import no_init_weights
@@ -19,15 +17,11 @@ from foredraft.models import configs
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.vision.family import Layout, VisionFamily
 from foredraft.models.weights import Weights, require_memory
+from foredraft.ops.protocol import Floats
 
 _SETTINGS_FILE = "preprocessor_config.json"
+_TRIAL_SIZE = (150, 37)
 _REMEMBERED_BYTES = 128 << 20  # a conversation sends its images again with every turn
-
-
-@dataclass(frozen=True)
-class Seen:
-    layout: Layout
-    states: NDArray[np.float32]  # as in `ImageRows`
 
 
 def tower_shapes(name: str, family: VisionFamily) -> Shapes:
@@ -50,24 +44,31 @@ class VisionTower:
         self._weights = weights
         self._shapes = tower_shapes(checkpoint.name, family)
         weights.check(self._shapes, unchecked=lambda name: not name.startswith(family.modules))
-        self._remembered: dict[tuple[tuple[int, int], bytes], Seen] = {}  # the longest unused first
+        self._remembered: dict[tuple[tuple[int, int], bytes], Floats] = {}  # the longest unused first
+        self._lock = threading.Lock()
 
-    def see(self, image: Image, placeholder: str, check_rows: Callable[[int], None]) -> Seen:
-        """`check_rows` may refuse the image's size before the tower spends any time on it."""
-        key = image.size, hashlib.sha256(image.tobytes()).digest()
-        seen = self._remembered.pop(key) if key in self._remembered else self._encode(image, placeholder, check_rows)
-        self._remembered[key] = seen
-        while sum(each.states.nbytes for each in self._remembered.values()) > _REMEMBERED_BYTES:
-            del self._remembered[next(iter(self._remembered))]
-        return seen
+    def lay_out(self, image: Image, placeholder: str) -> Layout:
+        """Takes a moment, where `see` can take a minute."""
+        return self._prepare(image, placeholder)[0]
 
-    def _encode(self, image: Image, placeholder: str, check_rows: Callable[[int], None]) -> Seen:
-        name = self._checkpoint.name
+    def see(self, image: Image) -> Floats:
+        """The image's states, as `ImageRows` holds them."""
+        key, known = (image.size, hashlib.sha256(image.tobytes()).digest()), self._remembered
+        with self._lock:
+            states = known[key] = known.pop(key) if key in known else self._encode(image)
+            while sum(each.nbytes for each in known.values()) > _REMEMBERED_BYTES:
+                del known[next(iter(known))]
+        return states
+
+    def _prepare(self, image: Image, placeholder: str = "") -> tuple[Layout, Any]:
         try:
-            layout, pixels = self._family.prepare(self._processor, image, placeholder)
+            return self._family.prepare(self._processor, image, placeholder)
         except ValueError as error:
-            raise PromptError(f"{name} cannot take {image.width} x {image.height} pixels ({error}); crop it") from error
-        check_rows(layout.num_rows)
+            size = f"{image.width} x {image.height} pixels"
+            raise PromptError(f"{self._checkpoint.name} cannot take {size} ({error}); crop it") from error
+
+    def _encode(self, image: Image) -> Floats:
+        name, (layout, pixels) = self._checkpoint.name, self._prepare(image)
         try:
             with torch.no_grad():
                 states = self._family.encode(self._modules, pixels)
@@ -77,7 +78,7 @@ class VisionTower:
             ) from error
         if len(states) != layout.num_rows or not states.isfinite().all():
             raise CheckpointError(f"the vision tower of {name} or its {_SETTINGS_FILE} is damaged; download it again")
-        return Seen(layout, states.numpy())
+        return states.numpy()
 
     @cached_property
     def _processor(self) -> Any:
@@ -88,9 +89,11 @@ class VisionTower:
                 _SETTINGS_FILE, f"{checkpoint.name} has no {_SETTINGS_FILE}, which images need; copy it from the model"
             )
         try:
-            return self._family.processor(settings)
+            processor = self._family.processor(settings)
+            self._family.prepare(processor, PIL.Image.new("RGB", _TRIAL_SIZE), "")
         except Exception as error:  # transformers reports a bad field with many kinds of exception
             raise CheckpointError(f"{_SETTINGS_FILE} of {checkpoint.name} is not valid ({error})") from error
+        return processor
 
     @cached_property
     def _modules(self) -> dict[str, nn.Module]:
