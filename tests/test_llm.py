@@ -49,9 +49,9 @@ def test_other_calls_may_run_while_a_stream_is_suspended(llm):
 def test_an_abandoned_stream_frees_its_pages(llm):
     stream = llm.stream(HELLO, greedy(50))
     next(stream)
-    assert llm._engine.scheduler.pool.num_used == 1
+    assert llm._engine.scheduler.pages.num_used == 1
     del stream
-    assert llm._engine.scheduler.pool.num_used == 0
+    assert llm._engine.scheduler.pages.num_used == 0
 
 
 def test_a_stream_that_is_closed_during_a_step_harms_no_other_request(llm, monkeypatch):
@@ -141,7 +141,7 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
             patch.setattr(llm._engine.drafter, method, interrupt)
             with pytest.raises(KeyboardInterrupt):
                 llm.generate(["abc", "de"], greedy(12))
-        assert llm._engine.scheduler.pool.num_used == 0
+        assert llm._engine.scheduler.pages.num_used == 0
         assert llm.generate(["abc"], greedy(12))[0].token_ids == expected.token_ids
 
 

@@ -35,6 +35,7 @@ class Draft:
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
     probabilities: Sequence[NDArray[np.float32]] | None = None  # what each was drawn from; None for certain guesses
+    predicted: bool = False  # whether it came from the request's own prediction
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Draft":

@@ -26,9 +26,9 @@ def not_supported_yet(what: str, instead: str) -> OptionError:
     return OptionError(f"{what} is not supported yet; {instead}")
 
 
-def check_count(option: str, value: object, *, most: int | None = None) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise OptionError(f"{option} ({flag(option)}) must be a whole number of at least 1, not {value!r}")
+def check_count(option: str, value: object, *, least: int = 1, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise OptionError(f"{option} ({flag(option)}) must be a whole number of at least {least}, not {value!r}")
     if most is not None and value > most:
         raise OptionError(f"{option} ({flag(option)}) must be at most {most}, not {value}")
 
@@ -59,6 +59,7 @@ class EngineConfig:
     threads: int | None = None
     max_images: int = DEFAULT_MAX_IMAGES
     max_image_pixels: int = DEFAULT_MAX_IMAGE_PIXELS
+    prefix_cache_bytes: int | None = None
 
     def __post_init__(self) -> None:
         _check_name("model", self.model)
@@ -73,6 +74,8 @@ class EngineConfig:
         for option in ("max_model_len", "kv_cache_memory_bytes"):
             if getattr(self, option) is not None:
                 check_count(option, getattr(self, option))
+        if self.prefix_cache_bytes is not None:
+            check_count("prefix_cache_bytes", self.prefix_cache_bytes, least=0)
         if self.threads is not None:
             check_count("threads", self.threads, most=MAX_THREADS)
         if self.tensor_parallel_size != 1:

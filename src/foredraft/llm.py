@@ -50,6 +50,7 @@ class LLM:
         threads: int | None = None,
         max_images: int = DEFAULT_MAX_IMAGES,
         max_image_pixels: int = DEFAULT_MAX_IMAGE_PIXELS,
+        prefix_cache_bytes: int | None = None,
     ) -> None:
         config = EngineConfig(
             model=model,
@@ -68,6 +69,7 @@ class LLM:
             threads=threads,
             max_images=max_images,
             max_image_pixels=max_image_pixels,
+            prefix_cache_bytes=prefix_cache_bytes,
         )
         self._engine: Engine | None = load(config).engine()
         # The garbage collector can close an abandoned stream on any thread, even in the middle of a step.

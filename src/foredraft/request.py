@@ -113,6 +113,7 @@ class Completion:
         accept_length: Tokens after the first, per step; 1 with no steps.
         first_token_seconds: From the start of the prompt's first pass to the first token, plus the vision tower's time.
         decode_seconds: From the first token to the last.
+        cached_tokens: Those of the prompt that came from the prefix cache.
     """
 
     id: str | int
@@ -124,6 +125,7 @@ class Completion:
     accept_length: float
     first_token_seconds: float
     decode_seconds: float
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,11 +149,26 @@ class Request:
     tokens: list[int]  # the prompt, then the reply
     num_prompt_tokens: int
     max_length: int  # of `tokens`
-    speculate: bool
+    speculate: bool  # whether the drafter follows it
+    max_draft_tokens: int = 0
     timeline: Timeline = TEXT_ONLY
+    reuses_prefix: bool = True
     num_cached: int = 0
     pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    num_published: int = 0  # of its pages, those that the prefix cache has been offered
+    pauses: Sequence[int] = ()  # lengths at which its prefill stops, so that recurrent states can be kept
 
     @property
     def decoding(self) -> bool:
+        """Whether its reply has begun."""
         return len(self.tokens) > self.num_prompt_tokens
+
+    @property
+    def prefill_end(self) -> int:
+        """A preempted request reads all but its anchor again, so that it goes on with the draft that it would have had."""
+        return len(self.tokens) - self.decoding
+
+    @property
+    def prefilling(self) -> bool:
+        return self.num_cached < self.prefill_end

@@ -1,8 +1,10 @@
 """Where a sequence's images lie, and so which rotary position each of its tokens has."""
 
 import bisect
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,10 @@ class ImageRows:
     @property
     def end(self) -> int:
         return self.start + len(self.states)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr((self.start, self.columns)).encode() + self.states.tobytes()).digest()
 
     @property
     def num_positions(self) -> int:

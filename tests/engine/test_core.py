@@ -37,7 +37,7 @@ def drafted_reply(loaded, truth, params, draft_tokens=7, shape=Draft.chain):
     assert reply.finish_reason == plain.finish_reason
     assert drafter.observed == {0: (PROMPT + plain.token_ids)[:-1]}
     assert drafter.released == [0]
-    assert engine.scheduler.pool.num_used == 0
+    assert engine.scheduler.pages.num_used == 0
     return reply
 
 

@@ -31,7 +31,10 @@ def loaded_target(folder, **options):
 def engine_with(loaded, drafter=None, draft_tokens=0, **options):
     """A new engine over weights that are already loaded."""
     return replace(
-        loaded, config=replace(loaded.config, **options), drafter=drafter, draft_tokens=draft_tokens
+        loaded,
+        config=replace(loaded.config, **{"prefix_cache_bytes": 0} | options),
+        drafter=drafter,
+        draft_tokens=draft_tokens,
     ).engine()
 
 
@@ -62,10 +65,12 @@ class OracleDrafter:
     def observe(self, rows, features, cache):
         assert len(features) == len(rows.tokens)
         for span, start in zip(rows.spans, rows.row_starts, strict=False):
-            seen = self.observed.setdefault(span.request_id, [])
+            if span.num_cached == 0:  # perhaps again, after a preemption
+                self.observed[span.request_id], self.features[span.request_id] = [], []
+            seen = self.observed[span.request_id]
             assert span.num_cached == len(seen)
             seen += span.tokens
-            self.features.setdefault(span.request_id, []).append(features[start : start + len(span.tokens)].clone())
+            self.features[span.request_id].append(features[start : start + len(span.tokens)].clone())
 
     def propose(self, queries, cache, sampler):
         drafts = []

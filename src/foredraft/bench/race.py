@@ -45,7 +45,7 @@ class _Runner:
 
     @property
     def progress(self) -> int:
-        return sum(reply.request.num_cached for reply in self._replies)
+        return sum(len(r.request.tokens) if r.finish_reason else r.request.num_cached for r in self._replies)
 
     def take_turn(self) -> int:
         """Returns how many replies it finished."""
@@ -66,7 +66,7 @@ class _Runner:
 
 class Race:
     def __init__(self, loaded: Loaded, params: SamplingParams) -> None:
-        engine = loaded.engine(cache_share=0.5 if loaded.drafter else 1)
+        engine = loaded.uncached().engine(cache_share=0.5 if loaded.drafter else 1)
         self._engines = [engine]
         if engine.drafter:
             self._engines.insert(0, Engine(engine.target, engine.tokenizer, None, engine.limits))

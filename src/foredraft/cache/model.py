@@ -1,6 +1,6 @@
 """All that one model remembers of the running requests."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from foredraft.batch import Span
 from foredraft.cache.kv import CacheShape, KVCache
@@ -21,8 +21,3 @@ class ModelCache:
             tentative[span.request_id] = [row - span.num_certain for row in path[span.num_certain :]]
         if self.recurrent:
             self.recurrent.commit(tentative)
-
-    def release(self, request_id: int, pages: Iterable[int]) -> None:
-        self.kv.discard(pages)
-        if self.recurrent:
-            self.recurrent.release(request_id)

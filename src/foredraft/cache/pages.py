@@ -20,7 +20,7 @@ class PagePool:
         if self._returned:
             return heapq.heappop(self._returned)
         if self._num_ever_used == self.num_pages:
-            raise RuntimeError("no page is free, although admission reserves every page that a request can need")
+            raise RuntimeError("none is free, although the scheduler counted them")
         self._num_ever_used += 1
         return self._num_ever_used - 1
 

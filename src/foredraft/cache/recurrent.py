@@ -38,6 +38,7 @@ class RecurrentStates:
         self._histories = list(numbers[split:].view(*blocks, *shape.layer.history))
         self._pool = PagePool(num_seats)
         self._seats: dict[int, int] = {}  # by request
+        self.lengths: dict[int, int] = {}  # by request: the tokens that its states cover
         self._uncommitted: dict[int, list[Tensor]] = {}  # by request: each layer's tentative inputs
         self._rules: dict[int, DeltaRule] = {}  # by layer: the weights that read them
 
@@ -51,6 +52,7 @@ class RecurrentStates:
             own = [*chain_parents(num_earlier), *(num_earlier + parent for parent in span.parents)]
             parents += [CONTEXT if parent == CONTEXT else starts[-1] + parent for parent in own]
             starts.append(len(parents))
+            self.lengths[span.request_id] = self.lengths.get(span.request_id, 0) + span.num_certain
             kept.append(self._uncommitted.setdefault(span.request_id, []) if span.num_tentative else None)
         seats = [self._seat(span.request_id) for span in batch.spans]
         scan = Scan(seats, starts, [span.num_certain for span in batch.spans], parents)
@@ -67,6 +69,8 @@ class RecurrentStates:
             return
         scan = Scan.of_chains([self._seats[id] for id in accepted], [len(path) for path in accepted.values()])
         plan = self._ops.plan_scan(scan)
+        for id, path in accepted.items():
+            self.lengths[id] += len(path)
         for layer, rule in self._rules.items():
             self.run(layer, rule, torch.cat([chains[id][layer][path] for id, path in accepted.items()]), plan)
 
@@ -74,7 +78,14 @@ class RecurrentStates:
         """Views of each layer's state, then of each layer's convolution history."""
         return [layer[self._seats[request_id]] for layer in (*self._states, *self._histories)]
 
+    def restore(self, request_id: int, copies: Sequence[Tensor], length: int) -> None:
+        self._seat(request_id)
+        self.lengths[request_id] = length
+        for part, copy in zip(self.of_request(request_id), copies, strict=True):
+            part.copy_(copy)
+
     def release(self, request_id: int) -> None:
+        self.lengths.pop(request_id, None)
         self._uncommitted.pop(request_id, None)
         if request_id in self._seats:
             for part in self.of_request(request_id):

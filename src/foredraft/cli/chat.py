@@ -11,14 +11,14 @@ import typer
 from typer import Option
 
 from foredraft.cli import terminal
-from foredraft.cli.options import EngineOptions, SamplingOptions
+from foredraft.cli.options import CachingOptions, SamplingOptions
 from foredraft.conversation import with_images
 from foredraft.errors import PromptError
 from foredraft.images import read_image_file
 
 
 def chat(
-    options: EngineOptions,
+    options: CachingOptions,
     sampling: SamplingOptions,
     image: Annotated[list[Path] | None, Option(help="An image to go with the first message. Repeatable.")] = None,
 ) -> None:

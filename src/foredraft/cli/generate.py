@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from foredraft.cli import terminal
-from foredraft.cli.options import EngineOptions, Limit, Raw, SamplingOptions
+from foredraft.cli.options import CachingOptions, Limit, Raw, SamplingOptions
 from foredraft.conversation import with_images
 from foredraft.errors import OptionError
 from foredraft.images import read_image_file
@@ -17,7 +17,7 @@ from foredraft.prompt_files import Prompt, decode_text, read_prompt_files
 
 
 def generate(
-    options: EngineOptions,
+    options: CachingOptions,
     sampling: SamplingOptions,
     prompt: Annotated[str | None, Argument(help="Read from standard input if left out.")] = None,
     prompts: Annotated[list[Path] | None, Option(help="A file of prompts: JSON Lines, or one on each line.")] = None,

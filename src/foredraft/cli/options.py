@@ -61,6 +61,13 @@ class EngineOptions(TargetOptions):
 
 
 @dataclass
+class CachingOptions(EngineOptions):
+    prefix_cache_bytes: Annotated[
+        int | None, Option(help="Memory for the beginnings of finished requests; 0 for none. [default: by the model]")
+    ] = None
+
+
+@dataclass
 class SamplingOptions:
     max_tokens: Annotated[int, Option(help="The most tokens in a reply.")] = DEFAULT_MAX_TOKENS
     stop: Annotated[list[str] | None, Option(help="End a reply at this string. Repeatable.")] = None

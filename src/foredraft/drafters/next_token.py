@@ -18,6 +18,7 @@ class NextTokenDrafter(ABC):
     """Cache entry t pairs the state at t with token t + 1, so each request's newest state waits for its token.
 
     Entries made from the drafter's own output last for one proposal: `observe` writes the real ones over them.
+    After a prefix hit nothing waits: the shared pages hold that entry, as their key covers its token.
     """
 
     def __init__(self, token_ids: Ids | None = None) -> None:
@@ -30,8 +31,8 @@ class NextTokenDrafter(ABC):
         for span, own in zip(
             rows.spans, self._states(features).split([len(s.tokens) for s in rows.spans]), strict=True
         ):
-            earlier = [self._waiting[span.request_id]] if span.num_cached else []
-            tokens, first = (span.tokens, span.num_cached - 1) if earlier else (span.tokens[1:], 0)
+            earlier = [self._waiting[span.request_id]] if span.request_id in self._waiting else []
+            tokens, first = span.tokens[1 - len(earlier) :], span.num_cached - len(earlier)
             spans.append(Span(span.request_id, tokens, chain_parents(len(tokens)), first, span.pages, span.timeline))
             states += [*earlier, own[:-1]]
             self._waiting[span.request_id] = own[-1:].clone()

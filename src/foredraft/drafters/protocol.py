@@ -43,6 +43,8 @@ class Drafter(Protocol):
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         """Take in the rows that a step committed, as chains, in order. Rejected rows never come.
 
+        After a prefix hit, a request's first rows come with `num_cached` above 0, and its pages hold those before.
+
         `rows.indices` counts tokens, and `rows.positions` is what the target rotated by. They part after an image.
         """
 
@@ -50,4 +52,4 @@ class Drafter(Protocol):
         """One draft for each query, with at most its `max_tokens` nodes. Every random choice goes through `sampler`."""
 
     def release(self, request_id: int) -> None:
-        """Forget a request that has left."""
+        """Forget a request that has left, or is preempted and will be observed anew."""

@@ -25,7 +25,9 @@ class Recorder:
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a recorder has taps"
         for span, (start, end) in zip(rows.spans, itertools.pairwise(rows.row_starts), strict=True):
-            self._states[span.request_id].append(features[start:end].to(self._dtype))
+            states = self._states[span.request_id]
+            num_known = sum(map(len, states)) - span.num_cached  # a preempted request is read again
+            states.append(features[start + num_known : end].to(self._dtype))
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         return [Draft() for _ in queries]

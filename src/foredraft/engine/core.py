@@ -3,28 +3,36 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
 from foredraft.cache.kv import NO_CACHE
 from foredraft.cache.model import ModelCache
-from foredraft.drafters.protocol import Drafter, DraftQuery
+from foredraft.drafters import prediction
+from foredraft.drafters.protocol import Drafter
+from foredraft.engine.drafting import Drafting, select
 from foredraft.engine.health import DraftHealth
 from foredraft.engine.limits import Limits
-from foredraft.engine.reply import Reply
+from foredraft.engine.reply import NO_EXTRAS, Extras, Reply
+from foredraft.engine.request_memory import RequestMemory
 from foredraft.engine.scheduler import Scheduler, Work
 from foredraft.engine.text import ReplyText
 from foredraft.errors import OptionError
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
+from foredraft.ops.protocol import Floats
 from foredraft.request import Request, SamplingParams
 from foredraft.sampling.draw import Rules
+from foredraft.sampling.logprobs import logprobs_of
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk, verify
 from foredraft.timeline import TEXT_ONLY, Timeline
 
-_NO_DRAFT = Draft()
+_NO_LOGITS = np.empty((0, 0), dtype=np.float32)
+_SCORED_ROWS = 48  # at a time, as a prompt's logits all at once would take hundreds of MB
 
 
 class Engine:
@@ -36,12 +44,15 @@ class Engine:
         self.drafter = drafter
         self.limits = limits
         self.clock: Callable[[], float] = time.perf_counter  # times the replies
-        self.scheduler = Scheduler(limits.num_pages, limits.max_num_seqs, limits.max_rows, limits.draft_tokens)
-        sizes = limits.num_pages, limits.max_num_seqs
-        self.cache = ModelCache(target.ops, target.cache_shape, *sizes)
-        self._draft_cache = ModelCache(target.ops, drafter.cache_shape if drafter else NO_CACHE, *sizes)
-        self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
         self.sampler = Sampler(target.ops, target.spec.vocab_size, coupled=coupled)
+        shapes = target.cache_shape, drafter.cache_shape if drafter else NO_CACHE
+        self.cache, draft_cache = (ModelCache(target.ops, s, limits.num_pages, limits.max_num_seqs) for s in shapes)
+        self.drafting = Drafting(drafter, draft_cache, self.sampler, limits.draft_tokens)
+        self._memory = RequestMemory(self.cache, draft_cache, drafter, limits)
+        self.scheduler = Scheduler(
+            self._memory.pages, limits.max_num_seqs, limits.max_rows, self._memory.restore, self._memory.forget
+        )
+        self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
         self._health = DraftHealth()
         self._ids = itertools.count()
 
@@ -50,20 +61,24 @@ class Engine:
             if outside := [token for token in tokens if not 0 <= token < self.target.spec.vocab_size]:
                 raise OptionError(f"{option} has the token id {outside[0]}, which is outside the model's vocabulary")
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams, timeline: Timeline = TEXT_ONLY) -> Reply:
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, timeline: Timeline = TEXT_ONLY, extras: Extras = NO_EXTRAS
+    ) -> Reply:
         """Queue a prompt. Its reply grows as `step` is called."""
         self.check_params(params)
         self.limits.check_prompt_length(len(prompt))
         max_length = self.limits.max_length(len(prompt), params)
         speculate = params.speculate and self.drafter is not None
-        request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate, timeline)
+        draft_tokens = max(
+            self.limits.draft_tokens if speculate else 0,
+            min(prediction.MAX_DRAFT_TOKENS, self.limits.max_rows - 1) if extras.prediction else 0,
+        )
+        request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate, draft_tokens, timeline)
+        request.reuses_prefix = not extras.prompt_logprobs  # the cache keeps no logits
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.tokenizer.end_tokens)}
         end_tokens |= {id for text, id in self.tokenizer.special_tokens.items() if text in params.stop_strings}
-        reply = Reply(
-            request,
-            ReplyText(self.tokenizer.decode, prompt, params.stop_strings),
-            Rules(params, len(prompt), end_tokens),
-        )
+        text = ReplyText(partial(self.tokenizer.decode, shown=extras.shown_tokens), prompt, params.stop_strings)
+        reply = Reply(request, text, Rules(params, len(prompt), end_tokens, extras.guide), extras)
         self.scheduler.add(request)
         self._replies[request.id] = reply
         return reply
@@ -77,13 +92,8 @@ class Engine:
 
     def release(self, reply: Reply) -> None:
         """Drop a request, finished or not, and free what it holds."""
-        if self._replies.pop(reply.request.id, None) is None:
-            return
-        for cache in (self.cache, self._draft_cache):
-            cache.release(reply.request.id, reply.request.pages)
-        self.scheduler.remove(reply.request)
-        if self.drafter and reply.request.speculate:
-            self.drafter.release(reply.request.id)
+        if self._replies.pop(reply.request.id, None):
+            self.scheduler.remove(reply.request)
 
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that it finished."""
@@ -93,19 +103,24 @@ class Engine:
         replies = [self._replies[work.request.id] for work in scheduled]
         for reply in replies:
             if reply.started_at is None:
-                reply.started_at = self.clock()
-        repeatable = not (self.cache.recurrent or self._draft_cache.recurrent)  # a pass moves recurrent states
+                reply.started_at, reply.cached_tokens = self.clock(), reply.request.num_cached
+        repeatable = not self._memory.is_recurrent  # a pass moves recurrent states
         try:
-            drafts = self._propose(scheduled)
+            drafts = self.drafting.propose(scheduled, replies)
             batch = Batch.of(map(_span, scheduled, drafts))
-            observed = self.drafter is not None and any(work.request.speculate for work in scheduled)
-            output = self.target.forward(batch, self.cache, self.drafter.taps if self.drafter and observed else ())
-            walks = self._verify(scheduled, drafts, batch, output.hidden)
+            output = self.target.forward(batch, self.cache, self.drafting.taps(replies))
+            walks, rows = _plan_walks(replies, drafts, batch)
+            logits = self.target.logits(select(output.hidden, rows)).numpy() if rows else _NO_LOGITS
             repeatable = False
-            paths = list(map(self._extend, replies, batch.spans, walks))
+            verify(self.sampler, logits, [walk for walk in walks if walk])
+            for reply, span, start in zip(replies, batch.spans, batch.row_starts, strict=False):
+                if reply.extras.prompt_logprobs:
+                    self._score_prompt(reply, output.hidden[start : start + span.num_certain])
+            paths = [self._extend(*each, logits) for each in zip(replies, batch.spans, walks, strict=True)]
             self.cache.commit(batch.spans, paths)
-            if observed:
-                self._observe(scheduled, batch, paths, output.features)
+            self.drafting.observe(replies, batch, paths, output.features)
+            for reply, span in zip(replies, batch.spans, strict=True):
+                self._memory.settle(reply.request, span.num_cached)
         except BaseException:  # such as Ctrl-C: a half-committed request cannot go on
             for reply in () if repeatable else replies:
                 self.release(reply)
@@ -115,68 +130,39 @@ class Engine:
             self.release(reply)
         return finished
 
-    def _propose(self, scheduled: Sequence[Work]) -> list[Draft]:
-        queries = [
-            DraftQuery(
-                work.request.id,
-                work.request.tokens,
-                work.request.pages,
-                work.max_draft_tokens,
-                self._replies[work.request.id].rules,
-                work.request.timeline,
-            )
-            for work in scheduled
-            if work.max_draft_tokens
-        ]
-        drafts = iter(
-            self.drafter.propose(queries, self._draft_cache, self.sampler) if self.drafter and queries else ()
-        )
-        return [next(drafts) if work.max_draft_tokens else _NO_DRAFT for work in scheduled]
+    def _score_prompt(self, reply: Reply, hidden: Tensor) -> None:
+        request, scored = reply.request, reply.prompt_logprobs
+        unscored = hidden[len(scored) - request.num_cached : max(0, request.num_prompt_tokens - 1 - request.num_cached)]
+        for rows in unscored.split(_SCORED_ROWS) if len(unscored) else ():
+            for logits in self.target.logits(rows).numpy():
+                scored.append(logprobs_of(logits, request.tokens[len(scored) + 1], reply.extras.num_logprobs or 0))
 
-    def _verify(
-        self, scheduled: Sequence[Work], drafts: Sequence[Draft], batch: Batch, hidden: Tensor
-    ) -> list[Walk | None]:
-        """Each request's finished walk; none for a prefill that has not reached the prompt's end."""
-        walks: list[Walk | None] = []
-        rows: list[int] = []
-        for work, draft, end in zip(scheduled, drafts, batch.row_starts[1:], strict=True):
-            request = work.request
-            if request.num_cached + work.num_tokens < len(request.tokens):
-                walks.append(None)
-            else:
-                walks.append(Walk(self._replies[request.id].rules, request.tokens, draft, first_row=len(rows)))
-                rows += range(end - len(draft.tokens) - 1, end)
-        if rows:
-            verify(self.sampler, self.target.logits(_select(hidden, rows)).numpy(), [walk for walk in walks if walk])
-        return walks
-
-    def _extend(self, reply: Reply, span: Span, walk: Walk | None) -> list[int]:
+    def _extend(self, reply: Reply, span: Span, walk: Walk | None, logits: Floats) -> list[int]:
         """Extend the reply. Returns the span's rows that its tokens follow from."""
         path = list(range(span.num_certain))
         if walk:
-            num_kept = reply.extend(walk.tokens, walk.draft.depth, self.clock())
+            num_kept = reply.extend(walk.tokens, walk.draft, self.clock())
             path += [span.num_certain + node for node in walk.nodes[: num_kept - 1]]
-            if walk.draft.tokens:
+            if (count := reply.extras.num_logprobs) is not None:
+                kept = zip(walk.rows, walk.tokens[:num_kept], strict=False)
+                reply.logprobs += [logprobs_of(logits[row], token, count) for row, token in kept]
+            if walk.draft.tokens and not walk.draft.predicted:
                 self._health.record(len(walk.tokens), reply.rules.params.temperature)
         reply.request.num_cached += len(path)
         return path
 
-    def _observe(
-        self, scheduled: Sequence[Work], batch: Batch, paths: Sequence[Sequence[int]], features: Tensor | None
-    ) -> None:
-        spans, rows = [], []
-        for work, span, start, path in zip(scheduled, batch.spans, batch.row_starts[:-1], paths, strict=True):
-            if work.request.speculate:
-                tokens, parents = [span.tokens[row] for row in path], chain_parents(len(path))
-                spans.append(Span(span.request_id, tokens, parents, span.num_cached, span.pages, span.timeline))
-                rows += [start + row for row in path]
-        if self.drafter:
-            self.drafter.observe(
-                Batch.of(spans), None if features is None else _select(features, rows), self._draft_cache
-            )
-        for span in spans:
-            ends = span.num_cached, span.num_cached + len(span.tokens)
-            self._draft_cache.kv.discard(span.pages[slice(*map(self._draft_cache.kv.shape.num_stale_pages, ends))])
+
+def _plan_walks(replies: Sequence[Reply], drafts: Sequence[Draft], batch: Batch) -> tuple[list[Walk | None], list[int]]:
+    """A walk for each request whose pass reaches its newest token, and the rows that those walks may visit."""
+    walks: list[Walk | None] = []
+    rows: list[int] = []
+    for reply, draft, span, end in zip(replies, drafts, batch.spans, batch.row_starts[1:], strict=True):
+        if span.num_cached + span.num_certain < len(reply.request.tokens):
+            walks.append(None)
+        else:
+            walks.append(Walk(reply.rules, reply.request.tokens, draft, first_row=len(rows)))
+            rows += range(end - len(draft.tokens) - 1, end)
+    return walks, rows
 
 
 def _span(work: Work, draft: Draft) -> Span:
@@ -194,9 +180,3 @@ def _span(work: Work, draft: Draft) -> Span:
         timeline=request.timeline,
         num_tentative=len(draft.tokens),
     )
-
-
-def _select(tensor: Tensor, ascending_rows: list[int]) -> Tensor:
-    if ascending_rows[-1] == len(ascending_rows) - 1:  # a slice spares the usual decoding step a copy
-        return tensor[: len(ascending_rows)]
-    return tensor[ascending_rows]

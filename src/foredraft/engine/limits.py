@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import math
 from dataclasses import dataclass
 
 from foredraft.batch import PAGE_SIZE, pages_for
@@ -15,6 +16,8 @@ from foredraft.request import SamplingParams
 _log = logging.getLogger(__name__)
 
 _CACHE_SHARE_OF_FREE_MEMORY = 0.6
+_PREFIX_SHARE_OF_WEIGHTS = 0.25
+_LEAST_PREFIX_BYTES = 192_000_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Limits:
     num_pages: int
     max_images: int
     max_image_pixels: int
+    prefix_cache_bytes: int
 
     @classmethod
     def settle(
@@ -44,7 +48,8 @@ class Limits:
         seat_bytes, seats = target.seat_bytes + drafter.seat_bytes, config.max_num_seqs
         most_draft_pages = seats * pages_for(length)
         if drafter.window:  # the pages behind its window go back to the system
-            most_draft_pages = seats * (pages_for(drafter.window + config.max_num_batched_tokens) + 2)
+            windows = drafter.window * (1 if config.prefix_cache_bytes == 0 else 2)  # one stays at the prompt's end
+            most_draft_pages = seats * (pages_for(windows + config.max_num_batched_tokens) + 2)
 
         def cost(num_pages: int) -> int:
             return num_pages * target.page_bytes + min(num_pages, most_draft_pages) * drafter.page_bytes
@@ -54,7 +59,12 @@ class Limits:
             seats = _seats(
                 seats, seat_bytes, budget, min(context_bytes, budget if config.max_model_len else budget // 2)
             )
-        pages = range(1, min(seats * pages_for(length), budget) + 1)
+        prefix_bytes = config.prefix_cache_bytes
+        if prefix_bytes is None:
+            weight_bytes = sum(map(math.prod, spec.tensor_shapes(own_head=False).values())) * target.dtype.itemsize
+            prefix_bytes = min(budget, max(_LEAST_PREFIX_BYTES, int(weight_bytes * _PREFIX_SHARE_OF_WEIGHTS)))
+        most_pages = seats * pages_for(length) + prefix_bytes // max(1, cost(1))
+        pages = range(1, min(most_pages, budget) + 1)
         num_pages = bisect.bisect_right(pages, budget - seats * seat_bytes, key=cost)
         if cost(num_pages) + seats * seat_bytes > free:
             raise InsufficientMemoryError(
@@ -70,7 +80,7 @@ class Limits:
             length = num_pages * PAGE_SIZE
             _log.warning("%s; limiting the context to %d tokens", shortage, length)
         images = config.max_images, config.max_image_pixels
-        return cls(length, seats, config.max_num_batched_tokens, draft_tokens, num_pages, *images)
+        return cls(length, seats, config.max_num_batched_tokens, draft_tokens, num_pages, *images, prefix_bytes)
 
     def max_length(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         return min(self.max_model_len, num_prompt_tokens + (params.max_tokens or self.max_model_len))

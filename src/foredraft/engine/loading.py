@@ -47,6 +47,10 @@ class Loaded:
         coupled = self.config.verify == "coupled"
         return Engine(self.target, self.tokenizer, self.drafter, self.limits(cache_share), coupled=coupled)
 
+    def uncached(self) -> "Loaded":
+        """For those who must see, or time, every row of every prompt."""
+        return replace(self, config=replace(self.config, prefix_cache_bytes=0))
+
     def with_drafter(self, selected: Selected) -> "Loaded":
         layout, precision = self._layout(selected), self.config.draft_weights
         drafter = selected.load(self.target, self.tokenizer, precision, layout.name if layout else None)

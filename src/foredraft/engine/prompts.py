@@ -4,6 +4,7 @@ import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,51 +34,60 @@ def encode_prompts(engine: Engine, prompts: Iterable[Prompt], *, raw: bool = Fal
     return encoded
 
 
-def encode_conversation(engine: Engine, messages: Conversation) -> EncodedPrompt:
+def encode_conversation(engine: Engine, messages: Conversation, **template_options: Any) -> EncodedPrompt:
     dialogue = Dialogue.of(messages)
-    if not dialogue.images:
-        return _encode_text(engine, engine.tokenizer.render(dialogue), templated=True)
-    if engine.target.vision is None:
+    if dialogue.images and engine.target.vision is None:
         raise PromptError(f"{engine.target.spec.name} reads only text; leave the image out, or use a vision model")
-    return _encode_with_images(engine, engine.target.vision, dialogue)
+    text = engine.tokenizer.render(dialogue, **template_options)
+    if dialogue.images and engine.target.vision:
+        return _encode_with_images(engine, engine.target.vision, dialogue, text)
+    return encode_text(engine, text, templated=True)
 
 
 def encode_raw(engine: Engine, prompt: str | Iterable[int]) -> EncodedPrompt:
     if isinstance(prompt, str):
-        return _encode_text(engine, prompt, templated=False)
+        return encode_text(engine, prompt, templated=False)
     try:
         if isinstance(prompt, bytes | Mapping | Set):
             raise TypeError
         tokens = [operator.index(token) for token in prompt]
     except TypeError:
         raise PromptError("a prompt must be a string or a list of token ids; use chat() for messages") from None
-    vocab_size = engine.target.spec.vocab_size
-    if outside := [token for token in tokens if not 0 <= token < vocab_size]:
-        raise PromptError(f"the token id {outside[0]} is outside the model's vocabulary, 0 to {vocab_size - 1}")
+    check_token_ids(engine, tokens)
     engine.limits.check_prompt_length(len(tokens))
     return EncodedPrompt(tokens)
 
 
-def _encode_text(engine: Engine, text: str, *, templated: bool) -> EncodedPrompt:
+def check_token_ids(engine: Engine, tokens: Iterable[int]) -> None:
+    vocab_size = engine.target.spec.vocab_size
+    if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+        raise PromptError(f"the token id {outside[0]} is outside the model's vocabulary, 0 to {vocab_size - 1}")
+
+
+def refuse_hopeless(engine: Engine, text: str) -> None:
+    """Before any time is spent on tokenizing it."""
     if len(text) >= _SHORTEST_SUSPECT_TEXT:
         engine.limits.check_prompt_length(-(-len(text) // engine.tokenizer.longest_token_length), exact=False)
+
+
+def encode_text(engine: Engine, text: str, *, templated: bool) -> EncodedPrompt:
+    refuse_hopeless(engine, text)
     return encode_raw(engine, engine.tokenizer.encode(text, templated=templated))
 
 
-def _encode_with_images(engine: Engine, tower: VisionTower, dialogue: Dialogue) -> EncodedPrompt:
+def _encode_with_images(engine: Engine, tower: VisionTower, dialogue: Dialogue, text: str) -> EncodedPrompt:
     limits, name, count = engine.limits, engine.target.spec.name, len(dialogue.images)
     if count > limits.max_images:
         raise PromptError(f"there are {count} images, and the limit is {limits.max_images} (--max-images); send fewer")
     placeholder = engine.tokenizer.spelling(tower.image_token)
     if dialogue.mentions(placeholder):
         raise PromptError(f"the text holds {placeholder}, which marks an image's place for {name}; leave it out")
-    text = engine.tokenizer.render(dialogue)
     first, *pieces = text.split(placeholder)
     if len(pieces) != count:
         raise PromptError(
             f"the chat template of {name} makes room for {len(pieces)} of the {count} images; put them in user messages"
         )
-    length = len(_encode_text(engine, text, templated=True).tokens)
+    length = len(encode_text(engine, text, templated=True).tokens)
 
     layouts = []
     for number, source in enumerate(dialogue.images, 1):
@@ -86,7 +96,7 @@ def _encode_with_images(engine: Engine, tower: VisionTower, dialogue: Dialogue) 
             length += layouts[-1].num_rows - 1
             limits.check_prompt_length(length, exact=False)
     text = first + "".join(layout.text + piece for layout, piece in zip(layouts, pieces, strict=True))
-    tokens = _encode_text(engine, text, templated=True).tokens
+    tokens = encode_text(engine, text, templated=True).tokens
     indices = np.flatnonzero(np.array(tokens) == tower.image_token)
     if len(indices) != sum(layout.num_rows for layout in layouts):
         raise CheckpointError(f"the tokenizer of {name} does not keep {placeholder} whole; use the model's own")

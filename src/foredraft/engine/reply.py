@@ -1,15 +1,50 @@
 """A reply in the making: where it ends, and what it cost."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+from foredraft.batch import Draft
+from foredraft.drafters.prediction import Prediction
 from foredraft.engine.text import ReplyText
 from foredraft.request import Completion, Delta, FinishReason, Request
 from foredraft.sampling.draw import Rules
+from foredraft.sampling.guide import Guide
+from foredraft.sampling.logprobs import Logprobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a server's request can ask for beyond `SamplingParams`."""
+
+    guide: Guide | None = None
+    prediction: Sequence[int] = ()
+    num_logprobs: int | None = None  # alternatives to report beside each token's own
+    prompt_logprobs: bool = False
+    shown_tokens: Collection[int] = ()  # special ones that stay in the text
+
+
+NO_EXTRAS = Extras()
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    """What a reply's latest step did."""
+
+    draft: Draft
+    num_accepted: int
+    accepted_text: str
+    own_text: str
 
 
 class Reply:
-    def __init__(self, request: Request, text: ReplyText, rules: Rules) -> None:
+    def __init__(self, request: Request, text: ReplyText, rules: Rules, extras: Extras) -> None:
+        self.extras = extras
+        self.prediction = Prediction(extras.prediction) if extras.prediction else None
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # from the prompt's second token on
+        self.cached_tokens = 0
+        self.last_step: StepRecord | None = None
         self.request = request
         self.text = text
         self.rules = rules
@@ -25,7 +60,7 @@ class Reply:
     def token_ids(self) -> list[int]:
         return self.request.tokens[self.request.num_prompt_tokens :]
 
-    def extend(self, tokens: Sequence[int], draft_depth: int, now: float) -> int:
+    def extend(self, tokens: Sequence[int], draft: Draft, now: float) -> int:
         """Add a step's tokens, the accepted draft and then the target's own, until one ends the reply.
 
         Returns how many were kept.
@@ -35,12 +70,17 @@ class Reply:
             self.steps += 1
         else:
             self._first_token_at = self._last_token_at
-        num_kept = 0
-        while num_kept < len(tokens) and self.finish_reason is None:
-            self._add(tokens[num_kept])
-            num_kept += 1
-        self.drafted.update(range(1, draft_depth + 1))
-        self.accepted.update(range(1, min(num_kept, len(tokens) - 1) + 1))
+        lengths = [len(self.text.text)]  # before the step, and after each token
+        while len(lengths) <= len(tokens) and self.finish_reason is None:
+            self._add(tokens[len(lengths) - 1])
+            lengths.append(len(self.text.text))
+        num_kept = len(lengths) - 1
+        num_accepted, text = min(num_kept, len(tokens) - 1), self.text.text
+        self.last_step = StepRecord(
+            draft, num_accepted, text[lengths[0] : lengths[num_accepted]], text[lengths[num_accepted] :]
+        )
+        self.drafted.update(range(1, draft.depth + 1))
+        self.accepted.update(range(1, num_accepted + 1))
         return num_kept
 
     def take_delta(self, id: str | int = 0) -> Delta:
@@ -66,6 +106,7 @@ class Reply:
             accept_length=(len(token_ids) - 1) / self.steps if self.steps else 1.0,
             first_token_seconds=self.request.timeline.tower_seconds + self._first_token_at - self.started_at,
             decode_seconds=self._last_token_at - self._first_token_at,
+            cached_tokens=self.cached_tokens,
         )
 
     def _add(self, token: int) -> None:

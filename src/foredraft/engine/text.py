@@ -15,7 +15,6 @@ class ReplyText:
         self._may_stop = True
         self._decode = decode
         self._stops = stops
-        self._longest_stop = max(map(len, stops), default=1)
         # A token's text depends on the ones before it (a leading space, a split character), so a few stay in view.
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         if decode(self._context).endswith(_PARTIAL_CHARACTER):
@@ -42,10 +41,13 @@ class ReplyText:
     @property
     def settled_length(self) -> int:
         """How much of the text can be shown: the rest may yet turn out to begin a stop string."""
-        for start in range(max(0, len(self.text) - self._longest_stop + 1), len(self.text)):
-            if any(stop.startswith(self.text[start:]) for stop in self._stops):
-                return start
-        return len(self.text)
+        return min((self._partial_match(stop) for stop in self._stops), default=len(self.text))
+
+    def _partial_match(self, stop: str) -> int:
+        start = self.text.find(stop[0], max(0, len(self.text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(self.text[start:]):
+            start = self.text.find(stop[0], start + 1)
+        return start if start >= 0 else len(self.text)
 
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]

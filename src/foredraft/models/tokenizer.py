@@ -1,13 +1,16 @@
 """A model's tokenizer, chat template and end tokens."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+import llguidance.hf
+from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
 from foredraft.conversation import Dialogue
-from foredraft.errors import CheckpointError, PromptError
+from foredraft.errors import CheckpointError, OptionError, PromptError
 from foredraft.models.checkpoint import Checkpoint
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -64,15 +67,43 @@ class Tokenizer:
             raise PromptError(f"the prompt is not valid Unicode at character {error.start}; use UTF-8") from error
         return list(self._tokenizer.encode(text, add_special_tokens=not templated, verbose=False))
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def decode(self, tokens: Sequence[int], shown: Collection[int] = ()) -> str:
+        """Without special tokens, but for those `shown`."""
+        if shown:
+            tokens = [token for token in tokens if token in shown or token not in self._special_ids]
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not shown, clean_up_tokenization_spaces=False))
 
-    def render(self, dialogue: Dialogue) -> str:
-        """The conversation in the model's chat template, up to the start of the assistant's next turn."""
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(self.special_tokens.values())
+
+    def for_grammars(self, vocab_size: int) -> LLTokenizer:
+        """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
+        ends = sorted(self.end_tokens) or None
+        return llguidance.hf.from_tokenizer(self._tokenizer, max(vocab_size, len(self._tokenizer)), ends)
+
+    @property
+    def template_source(self) -> str:
+        """The chat template, or all of them for a model that has several."""
+        return str(self._tokenizer.chat_template or "")
+
+    def check_template_variables(self, names: Collection[str]) -> None:
+        """Some names would be taken for transformers' own options, one of which replaces the template."""
+        reserved = {
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+            "messages",
+            "conversations",
+            "self",
+        }
+        if taken := sorted(reserved.intersection(names) - {"documents"}):
+            raise OptionError(f"{taken[0]} cannot be set for the chat template; leave it out")
+
+    def render(self, dialogue: Dialogue, **options: Any) -> str:
+        """The conversation in the model's chat template, by default up to the start of the assistant's next turn."""
         if not self._tokenizer.chat_template:
             advice = "continue text instead, with --raw on generate, bench or train, or with LLM.generate"
             raise self._checkpoint.lacking("chat_template.jinja", f"{self._name} has no chat template; {advice}")
-        return self._apply_template(dialogue.as_parts() if self._needs_parts else dialogue.as_strings())
+        return self._apply_template(dialogue.as_parts() if self._needs_parts else dialogue.as_strings(), **options)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -82,9 +113,10 @@ class Tokenizer:
         except PromptError:
             return True
 
-    def _apply_template(self, turns: list[dict[str, Any]]) -> str:
+    def _apply_template(self, turns: list[dict[str, Any]], **options: Any) -> str:
+        options.setdefault("add_generation_prompt", True)
         try:
-            return str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+            return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise PromptError(f"the chat template of {self._name} refused the conversation: {error}") from error
 

@@ -7,14 +7,32 @@ from typing import NamedTuple
 import numpy as np
 
 from foredraft.request import SamplingParams
+from foredraft.sampling.guide import Guide
 
 
 class Rules:
     """A request's way of choosing tokens."""
 
-    __slots__ = ("adjusts", "biased_tokens", "biases", "end_tokens", "num_prompt_tokens", "params", "seed", "shaping")
+    __slots__ = (
+        "adjusts",
+        "biased_tokens",
+        "biases",
+        "end_tokens",
+        "guide",
+        "num_prompt_tokens",
+        "params",
+        "seed",
+        "shaping",
+    )
 
-    def __init__(self, params: SamplingParams, num_prompt_tokens: int, end_tokens: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        num_prompt_tokens: int,
+        end_tokens: Collection[int] = (),
+        guide: Guide | None = None,
+    ) -> None:
+        self.guide = guide  # for the target's draws only: it stands at the reply's newest token
         self.params = params
         self.num_prompt_tokens = num_prompt_tokens
         self.end_tokens = end_tokens

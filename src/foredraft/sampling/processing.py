@@ -43,6 +43,13 @@ def adjust(logits: Floats, draw: Draw, token_ids: Ids | None) -> None:
             logits[columns] = -np.inf
 
 
+def restrict(adjusted: Floats, raw: Floats, allowed: NDArray[np.bool_]) -> None:
+    """In place. Where `min_tokens` has masked all that a finished grammar allows, the grammar wins."""
+    adjusted[:] = np.where(allowed, adjusted, -np.inf)
+    if adjusted.max() == -np.inf:
+        adjusted[allowed] = raw[allowed]
+
+
 def shape(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float) -> Floats:
     """Log-probabilities up to a constant, with minus infinity for what is cut. A tie at a cut is kept whole."""
     with np.errstate(over="ignore"):

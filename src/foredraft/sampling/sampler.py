@@ -25,7 +25,7 @@ class Sampler:
 
     def choose(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """The target's tokens, as plain decoding draws them."""
-        return self._race(self._processed(logits, draws, None), draws, Stream.TARGET, None)
+        return self._race(self._processed(logits, draws, None, guided=True), draws, Stream.TARGET, None)
 
     def propose(
         self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None = None
@@ -44,7 +44,7 @@ class Sampler:
 
     def judge(self, logits: Floats, draws: Sequence[Draw], proposals: Sequence[int], draft_probs: Floats) -> list[int]:
         """The ratio rule: keep a proposal with probability target / draft, or else draw from what the draft lacked."""
-        target_probs = _distributions(self._processed(logits, draws, None), draws)
+        target_probs = _distributions(self._processed(logits, draws, None, guided=True), draws)
         tokens, rows = np.array(proposals), np.arange(len(draws))
         chances = uniform(_keys(draws, Stream.ACCEPT), np.zeros(1, dtype=np.int64))
         rejected = np.flatnonzero(chances * draft_probs[rows, tokens] >= target_probs[rows, tokens])
@@ -58,7 +58,9 @@ class Sampler:
                 )
         return list(tokens.tolist())
 
-    def _processed(self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None) -> Floats:
+    def _processed(
+        self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None, *, guided: bool = False
+    ) -> Floats:
         processed = logits.copy()
         groups = defaultdict(list)
         for row, draw in enumerate(draws):
@@ -66,6 +68,8 @@ class Sampler:
                 processing.adjust(
                     processed[row], draw, token_ids if token_ids is None or token_ids.ndim == 1 else token_ids[row]
                 )
+            if guided and draw.rules.guide and (allowed := draw.rules.guide.allowed()) is not None:
+                processing.restrict(processed[row], logits[row], allowed)
             groups[draw.rules.shaping].append(row)
         for shaping, rows in groups.items():
             if shaping[0] > 0:

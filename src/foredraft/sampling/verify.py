@@ -30,9 +30,16 @@ class Walk:
     def row(self) -> int:
         return self.first_row + (self.nodes[-1] + 1 if self.nodes else 0)
 
+    @property
+    def rows(self) -> list[int]:
+        """The logits that each of its tokens was drawn from."""
+        return [self.first_row, *(self.first_row + node + 1 for node in self.nodes)]
+
     def take(self, token: int) -> bool:
         """Returns whether the draft had the token, so that the walk goes on."""
         self.tokens.append(token)
+        if self.rules.guide:
+            self.rules.guide.advance(token)
         last = self.nodes[-1] if self.nodes else CONTEXT
         for node in range(last + 1, len(self.draft.tokens)):
             if self.draft.parents[node] == last and self.draft.tokens[node] == token:

@@ -23,7 +23,7 @@ class ReplyWriter:
         self, loaded: Loaded, taps: Sequence[int], prompts: Sequence[Prompt], max_tokens: int, *, raw: bool = False
     ) -> None:
         self._recorder = Recorder([*taps, loaded.target.spec.stack.num_layers], STORED_DTYPE)
-        self._engine = replace(loaded, drafter=self._recorder).engine()
+        self._engine = replace(loaded, drafter=self._recorder).uncached().engine()
         self._params = SamplingParams(temperature=0, max_tokens=max_tokens)
         self.prompts = encode_prompts(self._engine, prompts, raw=raw)
 

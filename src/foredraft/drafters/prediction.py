@@ -1,0 +1,44 @@
+"""Predicted Outputs: the user's own guess at the reply, followed through the edits that the reply makes to it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from foredraft.batch import Draft, chain_parents
+
+MAX_DRAFT_TOKENS = 11
+"""With the anchor, one tile of the widest kernels."""
+
+_LONGEST_MATCH = 32
+_SURE_MATCH = 3
+_UNSURE_DRAFT_TOKENS = 3
+_NEARBY_TOKENS = 24
+
+
+class Prediction:
+    """Its place is where the longest ending of the reply stands in it; of several, the nearest to the expected one."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = np.array(tokens, dtype=np.int64)
+        self._place = self._reply_length = 0  # when it was last sure
+
+    def propose(self, reply: Sequence[int], max_tokens: int) -> Draft:
+        places, length = np.flatnonzero(self._tokens[:-1] == reply[-1]) + 1, 1
+        while length < min(_LONGEST_MATCH, len(reply)):
+            longer = places[places > length]
+            longer = longer[self._tokens[longer - length - 1] == reply[-length - 1]]
+            if not len(longer):
+                break
+            places, length = longer, length + 1
+        if length == 1:  # one token alone means something only just past an edit
+            places = places[(places >= self._place) & (places <= self._place + _NEARBY_TOKENS)]
+        if not len(places):
+            return Draft()
+        place = int(places[np.abs(places - (self._place + len(reply) - self._reply_length)).argmin()])
+        if length >= _SURE_MATCH or length == len(reply) == place:
+            self._place, self._reply_length = place, len(reply)
+        else:
+            max_tokens = min(max_tokens, _UNSURE_DRAFT_TOKENS)
+        return Draft(
+            tokens := self._tokens[place : place + max_tokens].tolist(), chain_parents(len(tokens)), predicted=True
+        )

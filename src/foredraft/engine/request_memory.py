@@ -1,0 +1,60 @@
+"""What the target and the drafter hold for a request: restored on a prefix hit, published, and forgotten."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from foredraft.cache.model import ModelCache
+from foredraft.cache.prefix import PrefixCache, PrefixRules
+from foredraft.cache.recurrent import RecurrentStates
+from foredraft.drafters.protocol import Drafter
+from foredraft.engine.limits import Limits
+from foredraft.request import Request
+
+
+class RequestMemory:
+    def __init__(self, target: ModelCache, draft: ModelCache, drafter: Drafter | None, limits: Limits) -> None:
+        self._target = target
+        self._draft = draft
+        self._drafter = drafter
+        self.is_recurrent = bool(target.recurrent or draft.recurrent)
+        rules = PrefixRules(
+            capacity_bytes=limits.prefix_cache_bytes,
+            page_bytes=target.kv.shape.page_bytes + draft.kv.shape.page_bytes,
+            state_bytes=target.kv.shape.seat_bytes + draft.kv.shape.seat_bytes,
+            num_stale_pages=draft.kv.shape.num_stale_pages,
+        )
+
+        def discard(pages: Sequence[int]) -> None:
+            target.kv.discard(pages)
+            draft.kv.discard(pages)
+
+        self.pages = PrefixCache(limits.num_pages, rules, discard)
+
+    def restore(self, request: Request, states: object) -> None:
+        if states:
+            for recurrent, copies in zip(self._recurrent(request), cast(list[list[Tensor]], states), strict=True):
+                recurrent.restore(request.id, copies, request.num_cached)
+
+    def settle(self, request: Request, earlier_length: int) -> None:
+        """After a step has committed the request's rows."""
+        self.pages.publish(request)
+        if request.num_cached in request.pauses:
+            all_states = self._recurrent(request)
+            if all(states.lengths.get(request.id) == request.num_cached for states in all_states):  # a drafter may lag
+                copies = [[part.clone() for part in states.of_request(request.id)] for states in all_states]
+                self.pages.keep_states(request, copies)
+        stale = range(*map(self.pages.rules.num_stale_pages, (earlier_length, request.num_cached)))
+        if stale and request.speculate:
+            self._draft.kv.discard(self.pages.retire_drafts(request, stale))
+
+    def forget(self, request: Request) -> None:
+        for states in self._recurrent(request):
+            states.release(request.id)
+        if self._drafter and request.speculate:
+            self._drafter.release(request.id)
+
+    def _recurrent(self, request: Request) -> list[RecurrentStates]:
+        caches = (self._target, self._draft) if request.speculate else (self._target,)
+        return [cache.recurrent for cache in caches if cache.recurrent]
