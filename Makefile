@@ -3,14 +3,14 @@ PROMPT ?= A baker has 12 trays with 8 rolls on each, and sells 57 rolls. How man
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint
+.PHONY: run test lint chromium
 
 run: export FOREDRAFT_PROMPT := $(value PROMPT)
 run: .venv/product.stamp
 	@printf '> %s\n' "$$FOREDRAFT_PROMPT"
 	@$(BIN)/foredraft generate -- "$$FOREDRAFT_PROMPT"
 
-test: .venv/product.stamp .venv/tools.stamp
+test: .venv/product.stamp .venv/tools.stamp chromium
 	$(BIN)/pytest
 
 lint: .venv/product.stamp .venv/tools.stamp
@@ -18,6 +18,11 @@ lint: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For the page's tests. Only root can have it installed; anyone else is told by those tests.
+chromium:
+	@[ -n "$$CHROMIUM" ] || command -v chromium >/dev/null || command -v chromium-browser >/dev/null || [ "$$(id -u)" != 0 ] || \
+		! command -v apt-get >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -33,6 +38,6 @@ $(BIN)/pip:
 
 # dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
 .venv/tools.stamp: constraints.txt | $(BIN)/pip
-	$(INSTALL) pytest hypothesis ruff mypy types-psutil import-linter scipy pydantic loguru
+	$(INSTALL) pytest hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright
 	$(INSTALL) --no-deps dflash speculators
 	touch $@

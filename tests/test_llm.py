@@ -58,18 +58,24 @@ def test_a_stream_that_is_closed_during_a_step_harms_no_other_request(llm, monke
     (expected,), stream, propose = (
         llm.generate(["abc"], greedy(12)),
         llm.stream(HELLO, greedy(50)),
-        llm._engine._propose,
+        llm._engine.drafting.propose,
     )
     next(stream)
-    monkeypatch.setattr(llm._engine, "_propose", lambda scheduled: stream.close() or propose(scheduled))
+    monkeypatch.setattr(
+        llm._engine.drafting, "propose", lambda scheduled, replies: stream.close() or propose(scheduled, replies)
+    )
     assert llm.generate(["abc"], greedy(12))[0].token_ids == expected.token_ids
     assert llm._engine.scheduler.idle
 
 
 def test_threads_share_one_batch(llm, monkeypatch):
     prompts, params, barrier = [f"prompt {number}" for number in range(4)], greedy(40, ignore_eos=True), Barrier(4)
-    sizes, propose = [], llm._engine._propose
-    monkeypatch.setattr(llm._engine, "_propose", lambda scheduled: sizes.append(len(scheduled)) or propose(scheduled))
+    sizes, propose = [], llm._engine.drafting.propose
+    monkeypatch.setattr(
+        llm._engine.drafting,
+        "propose",
+        lambda scheduled, replies: sizes.append(len(scheduled)) or propose(scheduled, replies),
+    )
 
     def answer(prompt):
         stream = llm.stream(prompt, params)

@@ -166,7 +166,7 @@ class Request:
 
     @property
     def prefill_end(self) -> int:
-        """A preempted request reads all but its anchor again, so that it goes on with the draft that it would have had."""
+        """After preemption it reads all but its anchor again, and so goes on with the draft that it would have had."""
         return len(self.tokens) - self.decoding
 
     @property

@@ -75,12 +75,12 @@ def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_lla
         ("generate hi --draft-weights int4", "--draft-weights int4"),
         ("chat --backend cuda", "--backend cuda"),
         ("chat --tensor-parallel-size 2", "--tensor-parallel-size 2"),
-        ("bench --peer URL", "--peer"),
         ("bench --plot a.png", "--plot"),
         ("train --method dspark", "--method dspark"),
         ("train --init x", "--init"),
         ("train --format speculators", "--format speculators"),
-        ("serve some/model --port 1", "foredraft serve"),
+        ("serve some/model --replicas 2", "--replicas"),
+        ("serve --ray-address auto", "--ray-address"),
     ],
 )
 def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):

@@ -23,6 +23,16 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Of one reply."""
+
+    text: str
+    tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
 class Speed:
     tokens: int
     seconds: float
@@ -32,11 +42,15 @@ class Speed:
 
     @classmethod
     def of(cls, side: Side) -> "Speed":
-        tokens = sum(len(completion.token_ids) for completion in side.completions)
-        decode_seconds = sum(completion.decode_seconds for completion in side.completions)
-        decode_rate = _ratio(tokens - len(side.completions), decode_seconds)
-        first_token = median(completion.first_token_seconds for completion in side.completions)
-        return cls(tokens, side.seconds, tokens / side.seconds, decode_rate, first_token)
+        timings = [Timing(c.text, len(c.token_ids), c.first_token_seconds, c.decode_seconds) for c in side.completions]
+        return cls.of_timings(timings, side.seconds)
+
+    @classmethod
+    def of_timings(cls, timings: Sequence[Timing], seconds: float) -> "Speed":
+        tokens = sum(timing.tokens for timing in timings)
+        decode_rate = _ratio(tokens - len(timings), sum(timing.decode_seconds for timing in timings))
+        first_token = median(timing.first_token_seconds for timing in timings)
+        return cls(tokens, seconds, tokens / seconds, decode_rate, first_token)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ class Hit:
 
 
 def extend_keys(request: Request) -> None:
-    """A page's key covers everything before it, and also the token after it, which EAGLE-3's and MTP's last entry reads.
+    """A page's key covers everything before it, and the token after it, which EAGLE-3's and MTP's last entry reads.
 
     A request that does not speculate leaves the drafter's half of its pages empty, so its keys are others.
     """
@@ -79,9 +79,9 @@ class PrefixCache:
             pages.append(self._pages[key])
         for count in range(len(pages), 0, -1):
             states = self._states.get(request.page_keys[count - 1])
-            if states is not None or not self.rules.state_bytes:
-                if self._undrafted.isdisjoint(pages[self.rules.num_stale_pages(count * PAGE_SIZE) : count]):
-                    return Hit(pages[:count], states, len(pages))
+            window = pages[self.rules.num_stale_pages(count * PAGE_SIZE) : count]
+            if (states is not None or not self.rules.state_bytes) and self._undrafted.isdisjoint(window):
+                return Hit(pages[:count], states, len(pages))
         return Hit(num_known_pages=len(pages))
 
     def num_unused(self, pages: Sequence[int]) -> int:

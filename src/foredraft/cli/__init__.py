@@ -8,10 +8,9 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli import bench, chat, doctor, generate, train
+from foredraft.cli import bench, chat, doctor, generate, serve, train
 from foredraft.cli.options import with_option_groups
 from foredraft.cli.terminal import report_error, showing_log
-from foredraft.config import not_supported_yet
 from foredraft.errors import ForedraftError
 
 _USER_ERROR = 2
@@ -23,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, bench.bench, train.train, doctor.doctor):
+for command in (generate.generate, chat.chat, serve.serve, bench.bench, train.train, doctor.doctor):
     app.command()(with_option_groups(command))
 
 
@@ -37,12 +36,6 @@ def foredraft(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-
-
-@app.command("serve", hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def serve() -> None:
-    """Not supported yet."""
-    raise not_supported_yet("`foredraft serve`", "the commands are generate, chat, bench, train and doctor")
 
 
 def run(arguments: Sequence[str]) -> int:

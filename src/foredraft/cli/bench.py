@@ -1,17 +1,17 @@
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from rich import box
 from rich.table import Table
 from typer import Option
 
+from foredraft.bench.peer import Endpoint
 from foredraft.bench.prompt_sets import BUILT_IN, DEFAULT_LIMIT, prompt_sets
 from foredraft.bench.results import Result, processor_name
 from foredraft.cli import terminal
 from foredraft.cli.options import EngineOptions, Limit, Raw, SamplingOptions
+from foredraft.cli.peer import race_peer
+from foredraft.cli.tables import ResultsTable, show_results
 from foredraft.config import not_supported_yet
 from foredraft.errors import OptionError
 
@@ -26,18 +26,24 @@ def bench(
     raw: Raw = False,
     concurrency: Annotated[str, Option(help="How many requests run together, such as 1,4,8.")] = "1",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    peer: Annotated[str | None, Option(hidden=True)] = None,
+    peer: Annotated[str | None, Option(help="The URL of an OpenAI-compatible server to time beside ours.")] = None,
+    peer_model: Annotated[str | None, Option(help="[default: the peer's first]")] = None,
+    peer_api_key: Annotated[str | None, Option(help="If the peer asks for one.")] = None,
     plot: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
-    """Measure drafted against plain decoding, interleaved."""
-    for flag, value in (("--peer", peer), ("--plot", plot)):
-        if value is not None:
-            raise not_supported_yet(flag, "leave it out")
+    """Measure drafted against plain decoding, or our server against a peer, interleaved."""
+    if plot is not None:
+        raise not_supported_yet("--plot", "leave it out")
+    if peer is None and (peer_model, peer_api_key) != (None, None):
+        raise OptionError("--peer-model and --peer-api-key describe a peer; add --peer")
     levels = _parse_levels(concurrency)
     config, params = options.config(max_num_seqs=max(levels)), sampling.params()
     if config.max_num_seqs < max(levels):
         raise OptionError(f"--concurrency {max(levels)} is above --max-num-seqs {config.max_num_seqs}; raise that")
     sets = prompt_sets(prompts or [], limit)
+    if peer is not None:
+        race_peer(Endpoint(peer, peer_model, peer_api_key), config, params, sets, levels, raw=raw, as_json=as_json)
+        return
 
     from foredraft.bench.race import Race
     from foredraft.engine.loading import load
@@ -68,14 +74,7 @@ def bench(
         "backend": loaded.target.ops.description,
         "threads": loaded.threads,
     }
-    if as_json:
-        terminal.write(json.dumps(setup | {"results": [asdict(r) for group in results for r in group]}) + "\n")
-        return
-    for key, setting in setup.items():
-        terminal.write(f"{key.replace('_', ' ')}: {'none' if setting is None else setting}\n")
-    for group in results:
-        terminal.write(f"\n{group[0].prompts}, {group[0].num_prompts} prompts\n")
-        terminal.console().print(_table(group))
+    show_results(setup, results, _table, as_json)
 
 
 def _parse_levels(text: str) -> list[int]:
@@ -89,15 +88,8 @@ def _parse_levels(text: str) -> list[int]:
 
 
 def _table(results: Sequence[Result]) -> Table:
-    table = Table("Concurrency", box=box.SIMPLE_HEAD, show_edge=False)
-    for result in results:
-        table.add_column(str(result.concurrency), justify="right", overflow="fold")
-
-    def row(label: str, form: str, value: Callable[[Result], object]) -> None:
-        values = [value(result) for result in results]
-        if any(value is not None for value in values):
-            table.add_row(label, *("-" if value is None else form.format(value) for value in values))
-
+    table = ResultsTable(results)
+    row = table.add_figure
     row("Tokens/s, plain", "{:.1f}", lambda r: r.plain.tokens_per_second)
     row("Tokens/s, drafted", "{:.1f}", lambda r: r.drafted and r.drafted.tokens_per_second)
     row("Speedup", "{:.2f}x", lambda r: r.speedup)

@@ -4,6 +4,7 @@ Verification visits a draft's rows in order and stops at the first miss. So a gu
 one by one, as in plain decoding, and nothing is ever rolled back.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -105,5 +106,6 @@ class Guide:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    """Its first line names the cause, and the rest dumps the grammar."""
-    return matcher.get_error().strip().partition("\n")[0][:300]
+    """Without the place in our own grammar's text, and the dump of it."""
+    cause = re.split(r"\n\s*\d+ \||\n<state>", matcher.get_error())[0]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(cause.split()))

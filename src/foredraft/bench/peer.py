@@ -1,0 +1,156 @@
+"""Two OpenAI-compatible servers, ours and a peer, timed by one client on its own clock."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+from foredraft.bench.results import Speed, Timing
+from foredraft.errors import ForedraftError, OptionError
+from foredraft.prompt_files import Prompt
+from foredraft.request import SamplingParams
+
+_TIMEOUT_SECONDS = 600
+_WARM_UP_TOKENS = 8
+_SENT_IF_SET = (
+    *("top_p", "top_k", "min_p", "seed", "min_tokens"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+class PeerError(ForedraftError):
+    """A server could not be timed."""
+
+
+class Endpoint:
+    def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
+        """Without a `model`, it asks for the server's first."""
+        with self._blaming(url):
+            if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.netloc:
+                raise OptionError(f"--peer must be a URL such as http://127.0.0.1:8080/v1, not {url!r}")
+        self.url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+        self._key = api_key
+        self._opener = urllib.request.build_opener(
+            *[urllib.request.ProxyHandler({})] * (parts.hostname in ("127.0.0.1", "localhost"))
+        )
+        with self._blaming(self.url), self._open("/models") as response:
+            self.model: str = model or json.load(response)["data"][0]["id"]
+
+    def time(self, prompt: Prompt, params: SamplingParams, *, raw: bool) -> Timing:
+        fields = {"prompt": prompt.raw_text} if raw else {"messages": prompt.messages}
+        body = (
+            fields | _fields(params) | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        )
+        text, arrivals, usage, started = "", [], None, time.perf_counter()
+        with self._blaming(self.url), self._open("/completions" if raw else "/chat/completions", body) as response:
+            for line in response:
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    if "error" in (chunk := json.loads(data)):
+                        raise PeerError(f"{self.url} failed in the middle of a reply: {chunk['error']}")
+                    usage = chunk.get("usage") or usage
+                    for choice in chunk.get("choices") or ():
+                        piece = _text_of(choice)
+                        text += piece
+                        arrivals += [time.perf_counter()] * bool(piece or choice.get("finish_reason"))
+            if not usage or not arrivals:
+                raise PeerError(f"{self.url} streamed no usage or no reply, so its tokens cannot be counted")
+            return Timing(text, int(usage["completion_tokens"]), arrivals[0] - started, arrivals[-1] - arrivals[0])
+
+    def _open(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        return self._opener.open(request, timeout=_TIMEOUT_SECONDS)
+
+    @staticmethod
+    @contextmanager
+    def _blaming(url: str) -> Iterator[None]:
+        try:
+            yield
+        except urllib.error.HTTPError as error:
+            raise PeerError(f"{url} answered {error.code}: {error.read(300).decode(errors='replace')}") from error
+        except (OSError, HTTPException) as error:
+            raise PeerError(f"{url} cannot be reached ({error}); check --peer") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise PeerError(
+                f"{url} does not answer as an OpenAI-compatible server ({error!r}); check --peer"
+            ) from error
+
+
+def _fields(params: SamplingParams) -> dict[str, Any]:
+    """No more than needed, since servers differ in the extra fields that they take."""
+    fields = {name: value for name in _SENT_IF_SET if (value := getattr(params, name)) != getattr(SamplingParams, name)}
+    listed = {"stop": params.stop_strings, "logit_bias": params.logit_bias}
+    return (
+        fields
+        | {"max_tokens": params.max_tokens, "temperature": params.temperature}
+        | {k: v for k, v in listed.items() if v}
+    )
+
+
+def _text_of(choice: Mapping[str, Any]) -> str:
+    delta = choice.get("delta") or {}
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    return str(reasoning + (delta.get("content") or choice.get("text") or ""))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerResult:
+    prompts: str
+    num_prompts: int
+    concurrency: int
+    foredraft: Speed
+    peer: Speed
+    speedup: float | None
+    equal_text_share: float
+
+
+class PeerRace:
+    """The servers take turns, a wave of requests each, and swap who goes first. They never run at the same time."""
+
+    def __init__(self, ours: Endpoint, peer: Endpoint, params: SamplingParams, *, raw: bool) -> None:
+        self._endpoints = ours, peer
+        self._params = params
+        self._raw = raw
+
+    def warm_up(self) -> None:
+        """With a prompt of its own, which leaves nothing of use in a prefix cache."""
+        params = replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0)
+        for endpoint in self._endpoints:
+            endpoint.time(Prompt.of_text(0, "Count to ten."), params, raw=self._raw)
+
+    def run(
+        self, name: str, prompts: Sequence[Prompt], concurrency: int, advance: Callable[[float], None]
+    ) -> PeerResult:
+        num_waves = -(-len(prompts) // concurrency)
+        timings: tuple[list[Timing], list[Timing]] = [], []
+        seconds = [0.0, 0.0]
+        with ThreadPoolExecutor(concurrency) as pool:
+            for number in range(num_waves):
+                wave = [prompts[(number * concurrency + i) % len(prompts)] for i in range(concurrency)]
+                for side in (number % 2, 1 - number % 2):
+                    started = time.perf_counter()
+                    timings[side].extend(
+                        pool.map(partial(self._endpoints[side].time, params=self._params, raw=self._raw), wave)
+                    )
+                    seconds[side] += time.perf_counter() - started
+                    advance(1 / (2 * num_waves))
+        ours, peer = map(Speed.of_timings, timings, seconds)
+        return PeerResult(
+            prompts=name,
+            num_prompts=len(prompts),
+            concurrency=concurrency,
+            foredraft=ours,
+            peer=peer,
+            speedup=ours.tokens_per_second / peer.tokens_per_second if peer.tokens else None,
+            equal_text_share=sum(a.text == b.text for a, b in zip(*timings, strict=True)) / len(timings[0]),
+        )

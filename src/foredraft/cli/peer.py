@@ -1,0 +1,58 @@
+"""`bench --peer`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from rich.table import Table
+
+from foredraft.bench.peer import Endpoint, PeerRace, PeerResult
+from foredraft.bench.results import processor_name
+from foredraft.cli import terminal
+from foredraft.cli.tables import ResultsTable, show_results
+from foredraft.config import EngineConfig, flag
+from foredraft.prompt_files import Prompt
+from foredraft.request import SamplingParams
+from foredraft.server.embedded import embedded_server
+
+
+def race_peer(
+    peer: Endpoint,
+    config: EngineConfig,
+    params: SamplingParams,
+    sets: Sequence[tuple[str, Sequence[Prompt]]],
+    levels: Sequence[int],
+    *,
+    raw: bool,
+    as_json: bool,
+) -> None:
+    options = asdict(replace(config, drafter=config.drafter_name, prefix_cache_bytes=0))
+    arguments = [f"{flag(option)}={value}" for option, value in options.items() if value is not None]
+    with embedded_server(arguments) as server, terminal.progress_bar() as progress:
+        for line in server.log:
+            terminal.note(line)
+        task = progress.add_task("Warming up", total=len(sets) * len(levels))
+        race = PeerRace(Endpoint(server.url, api_key=server.api_key), peer, params, raw=raw)
+        race.warm_up()
+        results = []
+        for name, prompts in sets:
+            progress.update(task, description=terminal.visible(Path(name).name))
+            results.append(
+                [race.run(name, prompts, level, lambda share: progress.advance(task, share)) for level in levels]
+            )
+    setup = {"model": str(config.model), "peer": peer.url, "peer_model": peer.model, "max_tokens": params.max_tokens}
+    show_results(setup | {"temperature": params.temperature, "processor": processor_name()}, results, _table, as_json)
+
+
+def _table(results: Sequence[PeerResult]) -> Table:
+    table = ResultsTable(results)
+    row = table.add_figure
+    row("Tokens/s, Foredraft", "{:.1f}", lambda r: r.foredraft.tokens_per_second)
+    row("Tokens/s, peer", "{:.1f}", lambda r: r.peer.tokens_per_second)
+    row("Speedup", "{:.2f}x", lambda r: r.speedup)
+    row("A reply's tokens/s, Foredraft", "{:.1f}", lambda r: r.foredraft.decode_tokens_per_second)
+    row("A reply's tokens/s, peer", "{:.1f}", lambda r: r.peer.decode_tokens_per_second)
+    row("First token, Foredraft", "{:.2f} s", lambda r: r.foredraft.first_token_seconds)
+    row("First token, peer", "{:.2f} s", lambda r: r.peer.first_token_seconds)
+    row("Equal texts", "{:.0%}", lambda r: r.equal_text_share)
+    return table

@@ -1,0 +1,53 @@
+"""Prometheus metrics, under vLLM's names where it has them."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from foredraft.server.messages import Load, Step
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._load = Load(running=0, waiting=0, used_pages=0, idle_pages=0, num_pages=1, preemptions=0)
+        self._gauge("num_requests_running", "Sequences in the batch.", lambda load: load.running)
+        self._gauge("num_requests_waiting", "Sequences in the queue.", lambda load: load.waiting)
+        self._gauge(
+            "kv_cache_usage_perc", "Share of pages in use, up to 1.", lambda load: load.used_pages / load.num_pages
+        )
+        self._gauge("prefix_cache_pages", "Unused pages that are kept for their prefix.", lambda load: load.idle_pages)
+        self._preemptions = self._counter("num_preemptions", "Times that a sequence gave up its pages.")
+        self.finished = self._counter("request_success", "Finished sequences.", "finished_reason")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens in prompts.")
+        self.cached_tokens = self._counter("prefix_cache_hits", "Of those, the ones that came from the prefix cache.")
+        self.generated_tokens = self._counter("generation_tokens", "Tokens in replies.")
+        self._drafts = self._counter("spec_decode_num_drafts", "Steps that carried a draft.")
+        self._drafted = self._counter("spec_decode_num_draft_tokens", "Drafted tokens.")
+        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Drafted tokens that were kept.")
+        self._by_position = self._counter("spec_decode_num_accepted_tokens_per_pos", "The same, from 0.", "position")
+        self.first_token = self._histogram("time_to_first_token_seconds", "From a request to a sequence's first token.")
+        self.latency = self._histogram("e2e_request_latency_seconds", "From a request to a sequence's last token.")
+
+    def record_load(self, load: Load) -> None:
+        self._preemptions.inc(load.preemptions - self._load.preemptions)
+        self._load = load
+
+    def record_step(self, step: Step) -> None:
+        if step.num_drafted:
+            self._drafts.inc()
+            self._drafted.inc(step.num_drafted)
+            self._accepted.inc(step.num_accepted)
+            for position in range(step.num_drafted):
+                self._by_position.labels(position).inc(position < step.num_accepted)
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[Load], float]) -> None:
+        Gauge(f"foredraft:{name}", meaning, registry=self.registry).set_function(lambda: read(self._load))
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"foredraft:{name}", meaning, labels, registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"foredraft:{name}", meaning, buckets=_SECONDS, registry=self.registry)

@@ -1,0 +1,197 @@
+"""Request bodies: OpenAI's, with vLLM's extra fields. A field that is not here is refused, and null is no value."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenIds = Annotated[list[Count], Field(fail_fast=True)]
+Object = dict[str, Any]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class Echoed(Body):
+    """Clients send our replies back whole, with fields that mean nothing in a request."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+    cache_control: Object = {}  # a hint that some clients add, and every prefix is cached anyway
+
+
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
+class CalledFunction(Echoed):
+    name: str
+    arguments: str
+
+
+class ToolCall(Echoed):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    annotations: list[Any] = []
+    parsed: Any = None  # the official client's own copy of the content
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str | None = None
+    parameters: Object | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    schema_: Object = Field({}, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Body):
+    json_: Object | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1)
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+    include_drafts: bool = False
+
+
+class Addressed(Body):
+    model: str | None = None
+
+
+class Sampling(Addressed):
+    temperature: float = Field(1, ge=0)
+    top_p: float = Field(1, gt=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: float = Field(1, gt=0)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    min_tokens: Count = 0
+    stop: str | list[str] = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    speculate: bool = True
+    n: Positive = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    prediction: Prediction | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Object | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(default=None, min_length=1)
+    user: str | None = None
+
+
+class Templating(Body):
+    tools: list[Tool] = []
+    chat_template_kwargs: Object = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatRequest(Sampling, Templating):
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Count | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    thinking_token_budget: Count | None = None
+    # These ask for nothing that would change a reply.
+    metadata: Object = {}
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: list[Literal["text"]] = []
+
+
+class CompletionRequest(Sampling):
+    prompt: (
+        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
+    max_tokens: Count = 16
+    echo: bool = False
+    logprobs: Count | None = None
+    best_of: Positive | None = None
+
+
+class TokenizeRequest(Addressed, Templating):
+    prompt: str | None = None
+    messages: list[Message] | None = Field(default=None, min_length=1)
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeRequest(Addressed):
+    tokens: TokenIds

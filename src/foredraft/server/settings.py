@@ -1,0 +1,42 @@
+"""The server's own options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from foredraft.config import check_count
+from foredraft.errors import OptionError
+
+_DEEPEST_JSON = 200  # beyond it, validating and pickling would meet Python's recursion limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    served_model_name: str | None = None
+    allowed_media_domains: Sequence[str] = ()
+    drain_seconds: int = 30
+    max_body_bytes: int = 32 << 20
+    max_json_depth: int = 64
+    max_waiting_requests: int = 1024
+    max_prompts: int = 256
+    max_n: int = 64
+    max_stops: int = 64
+    max_stop_length: int = 1024
+    max_logprobs: int = 20
+
+    def __post_init__(self) -> None:
+        check_count("port", self.port, least=0, most=65535)
+        check_count("max_json_depth", self.max_json_depth, most=_DEEPEST_JSON)
+        for option in ("max_body_bytes", "max_prompts", "max_n", "max_stop_length"):
+            check_count(option, getattr(self, option))
+        for option in ("drain_seconds", "max_waiting_requests", "max_stops", "max_logprobs"):
+            check_count(option, getattr(self, option), least=0)
+        for option, value in (
+            ("--api-key", self.api_key),
+            ("--host", self.host),
+            ("--served-model-name", self.served_model_name),
+        ):
+            if value is not None and not value.strip():
+                raise OptionError(f"{option} is empty; give it a value, or leave it out")

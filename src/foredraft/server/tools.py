@@ -1,0 +1,67 @@
+"""Tools on their way in: how a model is told of them, in the format that it calls them in."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from foredraft.markers import CALL_CLOSE, CALL_OPEN
+
+Message = dict[str, Any]
+
+
+class ToolFormat(Enum):
+    QWEN = auto()  # between markers, as JSON or, since Qwen3.5, as nested tags
+    LLAMA = auto()  # the whole reply is JSON
+
+    @classmethod
+    def of(cls, template: str) -> "ToolFormat":
+        return cls.LLAMA if knows_tools(template) and CALL_OPEN not in template else cls.QWEN
+
+
+@dataclass(frozen=True, kw_only=True)
+class Toolbox:
+    functions: Sequence[Mapping[str, Any]]  # as in OpenAI's `function`
+    required: bool = False
+    chosen: str | None = None
+    parallel: bool = True
+
+    @property
+    def constrained(self) -> bool:
+        """Whether a grammar must hold the reply to what was asked."""
+        return self.required or not self.parallel or any(function.get("strict") for function in self.functions)
+
+
+def knows_tools(template: str) -> bool:
+    return CALL_OPEN in template or re.search(r"ipython|python_tag", template) is not None
+
+
+def in_plain_turns(messages: Sequence[Message], toolbox: Toolbox | None) -> list[Message]:
+    """For a template that would drop them: the tools, calls and results as text, in Qwen's format."""
+    turns = []
+    for message in messages:
+        role, before, after = message["role"], "", ""
+        if role == "tool":
+            role, before, after = "user", "<tool_response>\n", "\n</tool_response>"
+        for call in message.get("tool_calls", ()):
+            after += f"\n{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"
+        turns.append(_surrounded(message | {"role": role}, before, after))
+    if toolbox:
+        listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in toolbox.functions)
+        notice = (
+            f"These functions are at your disposal:\n{listing}\nTo use one, write:\n"
+            f'{CALL_OPEN}\n{{"name": "its name", "arguments": {{...}}}}\n{CALL_CLOSE}'
+        )
+        system = turns.pop(0) if turns[0]["role"] == "system" else {"role": "system", "content": ""}
+        turns.insert(0, _surrounded(system, "", f"\n\n{notice}"))
+    return turns
+
+
+def _surrounded(message: Message, before: str, after: str) -> Message:
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": before + content + (after if content or before else after.lstrip())}
+    first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+    return message | {"content": [*first, *content, *last]}

@@ -1,0 +1,203 @@
+"""The prefix cache and preemption: neither may change a token, a logprob or a proposal."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foredraft import LLM, SamplingParams
+from foredraft.config import EngineConfig
+from foredraft.engine.core import Engine
+from foredraft.engine.loading import load
+from foredraft.engine.reply import Extras
+from foredraft.markers import Thinking
+from foredraft.sampling.guide import Guide, Lexicon
+from tests.support import families, mtp, tiny, vision
+from tests.support.engines import complete, drain, engine_with, greedy, loaded_target
+
+MUCH = 10**8
+PAIRS = [*families.METHODS, "windowed", "hybrid with mtp", "hybrid with hybrid", "llama with hybrid"]
+STORY = tiny.random_tokens(230, seed=1)
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory, tiny_llama, tiny_family):
+    folder, model = tmp_path_factory.mktemp("pairs"), tiny.target("qwen3_5_text", **tiny.HYBRID)
+    hybrid = vision.add_tensors(tiny.save_target(folder / "hybrid", model), mtp.Head(model.model).tensors())
+    windows = {"use_sliding_window": True, "sliding_window": 20, "layer_types": ["sliding_attention"] * 2}
+    names = {method: (tiny_llama, drafter) for method, drafter in tiny_family.items()} | {
+        "windowed": (tiny_llama, tiny.save_drafter(folder / "windowed", tiny.drafter(**windows))),
+        "hybrid with mtp": (hybrid, "mtp"),
+        "hybrid with hybrid": (hybrid, hybrid),
+        "llama with hybrid": (tiny_llama, hybrid),
+    }
+    return cache(lambda name: load(EngineConfig(*names[name])))
+
+
+def traced(engine, prompt, params):
+    """The reply, and every draft that it got."""
+    reply, drafts = engine.submit(prompt, params), []
+    while not reply.finish_reason:
+        engine.step()
+        drafts += [list(reply.last_step.draft.tokens)] if reply.steps else []
+    return reply, drafts
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_warm_request_gets_a_cold_ones_proposals(pairs, name):
+    loaded, params = pairs(name), greedy(40, ignore_eos=True)
+    first, branch = STORY[:170], STORY[:100] + STORY[:30]
+    follow_up = first + complete(engine_with(loaded), [first], params)[0].token_ids + [1, 2]
+    prompts = [first, first, branch, first, STORY[:100] + [5] * 9, follow_up]
+    cold = [traced(engine_with(loaded, loaded.drafter, 4), prompt, params) for prompt in prompts]
+    engine = engine_with(loaded, loaded.drafter, 4, prefix_cache_bytes=MUCH)
+    warm = [traced(engine, prompt, params) for prompt in prompts]
+    assert [(reply.token_ids, drafts) for reply, drafts in warm] == [
+        (reply.token_ids, drafts) for reply, drafts in cold
+    ]
+    hits = [reply.cached_tokens for reply, _ in warm]
+    if "hybrid" in name:  # a state is kept where a prompt ends, and where a second one leaves it
+        assert hits == [0, 160, 0, 160, 96, 160]
+    else:  # a drafter's window is kept at the ends of the prompt and of the reply
+        assert hits == [0, 160, 0 if name == "windowed" else 96, 160, hits[4] if name == "windowed" else 96, 192]
+
+
+def test_the_cache_keeps_within_its_bytes_and_drops_the_oldest_first(tiny_llama):
+    loaded = loaded_target(tiny_llama)
+    engine = engine_with(loaded, prefix_cache_bytes=5 * loaded.target.cache_shape.page_bytes)
+    prompts = [STORY[:100], STORY[1:101], STORY[:100], STORY[:100]]
+    assert [complete(engine, [prompt], greedy(1))[0].cached_tokens for prompt in prompts] == [0, 0, 64, 96]
+    assert engine.scheduler.pages.num_idle == 5
+
+
+def test_a_conversation_reuses_its_earlier_turns_but_not_another_image(tmp_path):
+    llm = LLM(vision.save(tmp_path, vision.model("qwen2_5_vl")), drafter="ngram")
+    replies = [llm.chat([vision.user(vision.picture(64, 64, seed), "What?")], greedy(8)) for seed in (1, 2, 1)]
+    assert [reply.cached_tokens for reply in replies] == [0, 0, 64]
+    assert replies[0].token_ids == replies[2].token_ids != replies[1].token_ids
+
+
+@pytest.mark.parametrize("verify", ["coupled", "rejection"])
+@pytest.mark.parametrize("name", ["dflash", "eagle3", "hybrid with hybrid"])
+def test_preemption_changes_neither_tokens_nor_steps(pairs, name, verify):
+    loaded, params = pairs(name), SamplingParams(seed=1, max_tokens=90, ignore_eos=True)
+    prompts, engine = [STORY[i : i + 25] for i in range(4)], engine_with(loaded, loaded.drafter, 4, verify=verify)
+    roomy = complete(engine, prompts, params)
+    tight = Engine(
+        loaded.target,
+        loaded.tokenizer,
+        loaded.drafter,
+        replace(engine.limits, num_pages=5),
+        coupled=verify == "coupled",
+    )
+    assert [(c.token_ids, c.steps) for c in complete(tight, prompts, params)] == [(c.token_ids, c.steps) for c in roomy]
+    assert (tight.scheduler.num_preemptions > 2, tight.scheduler.pages.pool.num_used) == (True, 0)
+
+
+OPTIONS = [
+    {"temperature": 0},
+    {"temperature": 2, "top_k": 20, "speculate": False},
+    {"temperature": 0.8, "top_p": 0.9, "min_p": 0.02, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"temperature": 0, "logit_bias": {tiny.END: 3, 7: 2}, "min_tokens": 5, "stop": ["ab", "q"]},
+    {"temperature": 4},
+]
+REQUESTS = st.fixed_dictionaries(
+    {
+        "shared": st.sampled_from([0, 31, 32, 33, 64, 65, 100]),
+        "own": st.lists(st.integers(0, 1), min_size=1, max_size=3),
+        "max_tokens": st.sampled_from([5, 30, 70]),
+        "options": st.sampled_from(OPTIONS),
+        "extra": st.sampled_from([None, None, "logprobs", "echo", "grammar", "budget", "prediction"]),
+        "arrives": st.sampled_from([0, 0, 2, 20, 90]),
+        "stays": st.sampled_from([999, 999, 999, 1, 12]),
+    }
+)
+
+
+@cache
+def lexicon_of(tokenizer):
+    return Lexicon(tokenizer.for_grammars(tiny.VOCAB_SIZE), tokenizer.encode("<think>"), tokenizer.encode("</think>"))
+
+
+def submit(engine, wish, prediction=()):
+    lexicon, kind = lexicon_of(engine.tokenizer), wish["extra"]
+    thinking, grammar = Thinking.OPEN if kind == "budget" else Thinking.OVER, lexicon.compile("start: /([a-f]{2}-){9}/")
+    extras = Extras(
+        guide=Guide(lexicon, thinking, 6, grammar) if kind in ("grammar", "budget") else None,
+        prediction=prediction if kind == "prediction" else (),
+        num_logprobs=2 if kind in ("logprobs", "echo") else None,
+        prompt_logprobs=kind == "echo",
+    )
+    params = SamplingParams(seed=3, max_tokens=wish["max_tokens"], **wish["options"])
+    return engine.submit(STORY[: wish["shared"]] + wish["own"], params, extras=extras)
+
+
+def test_any_mix_gives_each_request_its_plain_reply_and_returns_every_page(pairs):
+    seen = Counter()
+
+    @settings(max_examples=60)
+    @given(
+        st.sampled_from(PAIRS),
+        st.lists(REQUESTS, min_size=3, max_size=7),
+        st.integers(5, 8),
+        st.sampled_from([6, 40, 200]),
+        st.sampled_from([0, 10**5, MUCH]),
+    )
+    def check(name, wishes, num_pages, max_rows, prefix_bytes):
+        loaded, expected = pairs(name), []
+        for wish in wishes:
+            expected.append(submit(alone := engine_with(loaded, max_model_len=160), wish))
+            drain(alone)
+        limits = replace(
+            alone.limits, num_pages=num_pages, max_rows=max_rows, draft_tokens=3, prefix_cache_bytes=prefix_bytes
+        )
+        engine, replies, step = Engine(loaded.target, loaded.tokenizer, loaded.drafter, limits), {}, 0
+        while len(replies) < len(wishes) or not engine.scheduler.idle:
+            for index, wish in enumerate(wishes):
+                if step == wish["arrives"]:
+                    replies[index] = submit(
+                        engine, wish, expected[index].token_ids[:9] + expected[index].token_ids[11:]
+                    )
+                if step == wish["arrives"] + wish["stays"]:
+                    engine.release(replies[index])
+            engine.step()
+            step += 1
+        for index, reply in replies.items():
+            plain, count = expected[index], None if reply.finish_reason else len(reply.token_ids)
+            assert (reply.token_ids, reply.logprobs) == (plain.token_ids[:count], plain.logprobs[:count])
+            if reply.finish_reason:
+                assert (reply.text.text, reply.finish_reason, reply.prompt_logprobs) == (
+                    plain.text.text,
+                    plain.finish_reason,
+                    plain.prompt_logprobs,
+                )
+            seen.update(hits=reply.cached_tokens > 0, cancelled=not reply.finish_reason, accepted=bool(reply.accepted))
+        seen.update(preempted=engine.scheduler.num_preemptions)
+        pages = engine.scheduler.pages
+        assert (pages.num_used, pages.num_idle * pages.rules.page_bytes <= prefix_bytes) == (0, True)
+        assert not any(each.recurrent and each.recurrent.lengths for each in (engine.cache, engine.drafting.cache))
+
+    check()
+    assert min(seen.values()) >= 10, seen
+
+
+def test_logprobs_match_plain_up_to_a_full_context(tiny_llama):
+    loaded, extras = loaded_target(tiny_llama), Extras(num_logprobs=3)
+    for length in range(55, 64):
+        plain = (engine := engine_with(loaded, max_model_len=64)).submit(
+            STORY[:length], greedy(99, ignore_eos=True), extras=extras
+        )
+        drain(engine)
+        drafted = engine.submit(
+            STORY[:length], greedy(99, ignore_eos=True), extras=replace(extras, prediction=plain.token_ids * 2)
+        )
+        drain(engine)
+        assert (drafted.logprobs, drafted.finish_reason, len(drafted.logprobs)) == (
+            plain.logprobs,
+            "length",
+            64 - length,
+        )
+        assert drafted.steps <= 1

@@ -1,0 +1,107 @@
+"""With a model whose words are known, and whose drafts put several markers into one step."""
+
+import json
+
+import openai
+import pytest
+
+from tests.support import scripted
+from tests.support.servers import serving
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("clock", "weather")]
+STRICT_TOOLS = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+
+
+def outcome(server, cue, extra=None, opened=False, **options):
+    """(reasoning, content, calls, finish reason), which must be the same drafted or plain, and streamed or whole."""
+    found, usage = [], None
+    for speculate in (False, True):
+        body = {"chat_template_kwargs": {"cue": cue, "opened": opened}, "speculate": speculate} | (extra or {})
+        whole = server.chat("Hi", max_tokens=200, extra_body=body, **options)
+        deltas = [
+            chunk.choices[0] for chunk in server.chat("Hi", max_tokens=200, extra_body=body, stream=True, **options)
+        ]
+        for parts, last in (
+            ([whole.choices[0].message], whole.choices[0]),
+            ([each.delta for each in deltas], deltas[-1]),
+        ):
+            calls = [
+                (c.function.name, json.loads(c.function.arguments)) for part in parts for c in part.tool_calls or ()
+            ]
+            reasoning = "".join(getattr(part, "reasoning_content", "") for part in parts)
+            found.append((reasoning, "".join(part.content or "" for part in parts), calls, last.finish_reason))
+        usage = whole.usage.completion_tokens_details
+    assert found == found[:1] * 4
+    return found[0], usage
+
+
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"tool_choice": "required"}, {"parallel_tool_calls": False}, {"tools": STRICT_TOOLS}]
+)
+def test_one_step_ends_the_reasoning_and_makes_a_call(reciter, opened, options):
+    found, usage = outcome(reciter, "<1>", opened=opened, **{"tools": TOOLS} | options)
+    assert found[0::3] == ("Hm, a tool.", "tool_calls")
+    assert (found[1], found[2][0][1]["city"] in ("Oslo", "Rome")) == ("", True)
+    assert (usage.reasoning_tokens, usage.accepted_draft_tokens >= 3) == (4 - opened, True)
+    assert options or found[2] == [("weather", {"city": "Oslo"})]
+
+
+def test_with_no_tools_on_offer_a_call_is_content(reciter):
+    expected = ("Hm, a tool.", f"<tool_call>{scripted.CALL}</tool_call>", [], "stop")
+    assert outcome(reciter, "<1>")[0] == outcome(reciter, "<1>", tools=TOOLS, tool_choice="none")[0] == expected
+
+
+def test_a_named_tool_is_called_once_whatever_the_model_would_say(reciter):
+    (_, content, calls, _), _ = outcome(
+        reciter, "<2>", tools=TOOLS, tool_choice={"type": "function", "function": {"name": "clock"}}
+    )
+    assert (content, [name for name, _ in calls]) == ("", ["clock"])
+    assert outcome(reciter, "<2>", tools=STRICT_TOOLS)[0][1].startswith("Roses are")
+
+
+def test_a_grammar_starts_right_after_the_marker_inside_a_block(reciter):
+    wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    (reasoning, content, _, reason), usage = outcome(reciter, "<1>", response_format=wanted)
+    assert (reasoning, list(json.loads(content)), reason) == ("Hm, a tool.", ["city"], "stop")
+    assert usage.accepted_draft_tokens >= 3
+    (_, content, _, _), usage = outcome(reciter, "<4>", response_format={"type": "json_object"})
+    assert (content, usage.accepted_draft_tokens) == (scripted.SCRIPTS["<4>"][0], 1)
+
+
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (1, "Hm,"), (2, "Hm, a tool."), (9, "Hm, a tool.")])
+def test_a_budget_closes_the_thinking_in_mid_block_and_drafting_goes_on(reciter, budget, reasoning):
+    found, usage = outcome(reciter, "<1>", {"thinking_token_budget": budget}, tools=TOOLS)
+    assert found == (reasoning, "", [("weather", {"city": "Oslo"})], "tool_calls")
+    assert (usage.reasoning_tokens, usage.accepted_draft_tokens >= 3) == (2 + min(budget, 2), True)
+
+
+def test_calls_and_results_go_back_through_the_template(reciter):
+    message = reciter.chat("Hi", tools=TOOLS, extra_body={"chat_template_kwargs": {"cue": "<1>"}}).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rain"}
+    assert reciter.chat([message, result], tools=TOOLS).choices[0].finish_reason == "stop"
+    tokens = reciter.http.post("/tokenize", json={"messages": [message.model_dump(), result], "tools": TOOLS}).json()[
+        "tokens"
+    ]
+    prompt = reciter.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert '"name": "clock"' in prompt
+    assert "<s>assistant:weather(Oslo)</s><s>tool:rain</s>" in prompt
+
+
+def test_llamas_format(tmp_path):
+    with serving(
+        scripted.save(tmp_path, scripted.TEMPLATE.replace("<tool_call>", "ipython")), "--drafter", tmp_path
+    ) as server:
+        for options in ({}, {"tool_choice": "required"}, {"tools": STRICT_TOOLS}):
+            found, _ = outcome(server, "<4>", **{"tools": TOOLS} | options)
+            assert found == ("", "", [("weather", {"city": "Rome"})], "tool_calls")
+        assert outcome(server, "<4>", tools=TOOLS[:1])[0][1:3] == (scripted.SCRIPTS["<4>"][0], [])
+        assert outcome(server, "<2>", tools=STRICT_TOOLS)[0][1].startswith("Roses are")
+        with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
+            server.chat("Hi", reasoning_effort="high")
