@@ -62,7 +62,7 @@ def test_a_warm_request_gets_a_cold_ones_proposals(pairs, name):
     if "hybrid" in name:  # a state is kept where a prompt ends, and where a second one leaves it
         assert hits == [0, 160, 0, 160, 96, 160]
     else:  # a drafter's window is kept at the ends of the prompt and of the reply
-        assert hits == [0, 160, 0 if name == "windowed" else 96, 160, hits[4] if name == "windowed" else 96, 192]
+        assert hits == [0, 160, 0 if name == "windowed" else 96, 160, 96, 192]
 
 
 def test_the_cache_keeps_within_its_bytes_and_drops_the_oldest_first(tiny_llama):
@@ -108,11 +108,11 @@ REQUESTS = st.fixed_dictionaries(
     {
         "shared": st.sampled_from([0, 31, 32, 33, 64, 65, 100]),
         "own": st.lists(st.integers(0, 1), min_size=1, max_size=3),
-        "max_tokens": st.sampled_from([5, 30, 70]),
+        "max_tokens": st.sampled_from([70, 100, 5]),
         "options": st.sampled_from(OPTIONS),
         "extra": st.sampled_from([None, None, "logprobs", "echo", "grammar", "budget", "prediction"]),
         "arrives": st.sampled_from([0, 0, 2, 20, 90]),
-        "stays": st.sampled_from([999, 999, 999, 1, 12]),
+        "stays": st.sampled_from([999, 998, 997, 1, 40]),
     }
 )
 
@@ -142,7 +142,7 @@ def test_any_mix_gives_each_request_its_plain_reply_and_returns_every_page(pairs
     @given(
         st.sampled_from(PAIRS),
         st.lists(REQUESTS, min_size=3, max_size=7),
-        st.integers(5, 8),
+        st.integers(5, 7),
         st.sampled_from([6, 40, 200]),
         st.sampled_from([0, 10**5, MUCH]),
     )

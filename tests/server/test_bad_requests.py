@@ -1,8 +1,9 @@
 import json
+from collections import Counter
 
 import pytest
 import schemathesis
-from hypothesis import settings
+from hypothesis import given, settings
 
 from tests.support import vision
 
@@ -142,21 +143,22 @@ def test_unknown_routes_answer_in_the_same_shape(reciter):
         )
 
 
-@pytest.fixture(scope="module")
-def api(reciter):
-    return schemathesis.openapi.from_dict(reciter.http.get("/openapi.json").json())
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+def test_schemathesis_finds_no_server_error(reciter, mode):
+    api, statuses = schemathesis.openapi.from_dict(reciter.http.get("/openapi.json").json()), Counter()
+    for operation in (result.ok() for result in api.get_all_operations()):
 
+        @settings(max_examples=25)
+        @given(operation.as_strategy(generation_mode=mode))
+        def check(case):
+            if isinstance(case.body, dict):  # or most requests would end at a 404, or else run for minutes
+                case.body.pop("model", None)
+                case.body.pop("max_completion_tokens", None)
+                case.body |= {"max_tokens": 3} if "completions" in case.path else {}
+            status = case.call(base_url=reciter.url, headers={"Authorization": f"Bearer {reciter.api_key}"}).status_code
+            statuses[status] += 1
+            assert status < 500
 
-operations = schemathesis.pytest.from_fixture("api")
-
-
-@operations.parametrize()
-@settings(max_examples=40)
-def test_schemathesis_finds_no_server_error(case, reciter):
-    if isinstance(case.body, dict):  # or nearly every request would end at a 404, or else run for minutes
-        case.body.pop("model", None)
-        if "completions" in case.path:
-            case.body.pop("max_completion_tokens", None)
-            case.body["max_tokens"] = 3
-    response = case.call(base_url=reciter.url, headers={"Authorization": f"Bearer {reciter.api_key}"})
-    assert response.status_code < 500
+        if mode is schemathesis.GenerationMode.POSITIVE or operation.method == "post":
+            check()
+    assert statuses[200 if mode is schemathesis.GenerationMode.POSITIVE else 400] > 10

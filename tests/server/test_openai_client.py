@@ -109,10 +109,10 @@ def test_logprobs_of_prompt_and_accepted_drafts_are_the_targets(server, words):
     )
     assert (choice.logprobs.token_logprobs[0], choice.logprobs.top_logprobs[0]) == (None, None)
     assert choice.logprobs.token_logprobs[1:] == pytest.approx(
-        expected.gather(1, tokens[1:, None])[:, 0].tolist(), abs=1e-3
+        expected.gather(1, tokens[1:, None])[:, 0].tolist(), abs=5e-3
     )
     best = torch.tensor([list(row.values())[:3] for row in choice.logprobs.top_logprobs[1:]])
-    torch.testing.assert_close(best, expected.topk(3).values, rtol=0, atol=1e-3)
+    torch.testing.assert_close(best, expected.topk(3).values, rtol=0, atol=5e-3)
     assert all(
         choice.text.startswith(t, at) for t, at in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)
     )

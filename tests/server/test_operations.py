@@ -44,7 +44,8 @@ def test_a_disconnect_frees_its_request(reciter, stream):
     body = json.dumps(
         {"prompt": "<3>", "temperature": 0, "n": 2, "max_tokens": 30000, "stream": stream, "speculate": False}
     )
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {reciter.api_key}\r\nContent-Length: {len(body)}"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n"
+    head += f"Authorization: Bearer {reciter.api_key}"
     finished, url = reciter.metric("request_success_total"), httpx2.URL(reciter.url)
     with socket.create_connection((url.host, url.port)) as connection:
         connection.sendall(f"{head}\r\n\r\n{body}".encode())

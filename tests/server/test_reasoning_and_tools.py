@@ -98,9 +98,10 @@ def test_llamas_format(tmp_path):
     with serving(
         scripted.save(tmp_path, scripted.TEMPLATE.replace("<tool_call>", "ipython")), "--drafter", tmp_path
     ) as server:
-        for options in ({}, {"tool_choice": "required"}, {"tools": STRICT_TOOLS}):
-            found, _ = outcome(server, "<4>", **{"tools": TOOLS} | options)
-            assert found == ("", "", [("weather", {"city": "Rome"})], "tool_calls")
+        for tools in (TOOLS, STRICT_TOOLS):
+            assert outcome(server, "<4>", tools=tools)[0] == ("", "", [("weather", {"city": "Rome"})], "tool_calls")
+        (_, content, calls, _), _ = outcome(server, "<2>", tools=TOOLS[:1], tool_choice="required")
+        assert (content, [name for name, _ in calls]) == ("", ["clock"])
         assert outcome(server, "<4>", tools=TOOLS[:1])[0][1:3] == (scripted.SCRIPTS["<4>"][0], [])
         assert outcome(server, "<2>", tools=STRICT_TOOLS)[0][1].startswith("Roses are")
         with pytest.raises(openai.BadRequestError, match="reasoning_effort"):

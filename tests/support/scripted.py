@@ -19,7 +19,8 @@ SCRIPTS = {
 TEMPLATE = (
     "{% if tools %}Tools, called with <tool_call>: {{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}</s>{% endfor %}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}"
+    "</s>{% endfor %}"
     "<s>{{ cue | default('<2>') }}{% if opened %}<think>{% endif %}"
 )
 

@@ -32,9 +32,13 @@ class Prediction:
             places, length = longer, length + 1
         if length == 1:  # one token alone means something only just past an edit
             places = places[(places >= self._place) & (places <= self._place + _NEARBY_TOKENS)]
-        if not len(places):
+        expected = self._place + len(reply) - self._reply_length
+        if len(places):
+            place = int(places[np.abs(places - expected).argmin()])
+        elif len(reply) > 1 and 1 < expected < len(self._tokens) and self._tokens[expected - 2] == reply[-2]:
+            place = expected  # the newest token may just have replaced another
+        else:
             return Draft()
-        place = int(places[np.abs(places - (self._place + len(reply) - self._reply_length)).argmin()])
         if length >= _SURE_MATCH or length == len(reply) == place:
             self._place, self._reply_length = place, len(reply)
         else:

@@ -99,7 +99,7 @@ def validation_error(errors: Sequence[Any], body: Any) -> ApiError:
 
     def path_of(error: Any) -> list[str | int]:
         path, value = [], body
-        for step in error["loc"][1:]:
+        for step in error["loc"][1 : -1 if error["type"] == "missing" else None]:
             if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
                 path.append(step)
                 value = value[step]
