@@ -64,9 +64,8 @@ def prediction(server: Server) -> None:
         seconds[arm].append(last)
         print(f"{arm}: {last:.2f} s, {usage.completion_tokens} tokens in {len(choices)} steps")
     (text,) = texts
-    print(
-        f"the reply repeats {len(set(text.splitlines()) & set(file.splitlines()))} of the file's {file.count(chr(10))} lines"
-    )
+    lines = set(file.splitlines())
+    print(f"the reply repeats {len(lines.intersection(text.splitlines()))} of the file's {len(lines)} lines")
     for arm in ("drafter", "prediction"):
         print(
             f"{arm}: {statistics.median(seconds['plain']) / statistics.median(seconds[arm]):.2f} times as fast as plain"
@@ -119,9 +118,7 @@ def soak(server: Server, minutes: float = 10, clients: int = 64) -> None:
             )
     print(dict(sum((each.result() for each in running), Counter())))
     time.sleep(1)
-    print(
-        f"left running: {server.metric('num_requests_running'):.0f}; cache in use: {server.metric('kv_cache_usage_perc'):.0%}"
-    )
+    print({name: server.metric(name) for name in ("num_requests_running", "kv_cache_usage_perc")})
 
 
 def screenshot(server: Server) -> None:
@@ -130,7 +127,8 @@ def screenshot(server: Server) -> None:
         page.get_by_role("switch").check()
         ask(
             page,
-            "A baker has 12 trays with 8 rolls on each, and sells 57 rolls. How many rolls are left? Work it out step by step.",
+            "A baker has 12 trays with 8 rolls on each, and sells 57 rolls. "
+            "How many rolls are left? Work it out step by step.",
         )
         page.locator(".verdict").wait_for(timeout=120_000)
         page.screenshot(path="docs/page.png")

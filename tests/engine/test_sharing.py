@@ -62,7 +62,8 @@ def test_a_warm_request_gets_a_cold_ones_proposals(pairs, name):
     if "hybrid" in name:  # a state is kept where a prompt ends, and where a second one leaves it
         assert hits == [0, 160, 0, 160, 96, 160]
     else:  # a drafter's window is kept at the ends of the prompt and of the reply
-        assert hits == [0, 160, 0 if name == "windowed" else 96, 160, 96, 192]
+        branches = 0 if name == "windowed" else 96
+        assert hits == [0, 160, branches, 160, branches, 192]
 
 
 def test_the_cache_keeps_within_its_bytes_and_drops_the_oldest_first(tiny_llama):

@@ -98,6 +98,14 @@ def test_the_engine_does_not_outlive_a_killed_server(model):
         wait_until(lambda: is_gone(engine), seconds=5)
 
 
+def test_the_front_never_loads_pytorch(reciter):
+    front = psutil.Process(reciter.process.pid)
+    assert [any("libtorch" in each.path for each in p.memory_maps()) for p in (front, engine_of(reciter))] == [
+        False,
+        True,
+    ]
+
+
 def test_a_server_that_cannot_start_says_why_in_one_line(foredraft, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, named in (
