@@ -69,6 +69,8 @@ OTHERS = [
     ("/v1/completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
     ("/v1/completions", {"prompt": "a", "best_of": 2}, "best_of"),
     ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+    ("/v1/completions", {"prompt": ["a"] * 200, "n": 6}, "n"),
+    ("/v1/completions", {"prompt": "a", "prediction": {"type": "content", "content": "x" * 40_000}}, "prediction"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [999]}, "tokens"),
 ]
@@ -104,9 +106,10 @@ def test_the_field_at_fault_is_named(reciter, path, body, param):
         (b'{"seed": ' + b"9" * 5000 + b"}", 400, "not valid JSON"),
         (b"[1]", 400, "JSON object"),
         (b"[" * 100_000, 400, "--max-json-depth"),
+        (b"[" + b"{}," * 20_000 + b"{}]", 400, "--max-json-objects"),
         (b" " * (32 << 20) + b"{}", 413, "--max-body-bytes"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_body_that_cannot_be_read(reciter, content, status, named):
     for sent in (content, iter([content])):  # with a length, and in chunks
@@ -118,6 +121,35 @@ def test_limits_are_inclusive_and_null_is_no_value(reciter):
     most = {"n": 64, "stop": [chr(200 + i) * 1024 for i in range(64)], "logprobs": True, "top_logprobs": 20}
     body = HI | most | {"chat_template_kwargs": nested(63), "max_tokens": 1, "top_p": None, "audio": None}
     assert len(reciter.http.post("/v1/chat/completions", json=body).json()["choices"]) == 64
+
+
+LOOK_AHEAD = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_p": 0, "skip_special_tokens": True, "prompt_cache_retention": "in_memory"},
+        {"guided_json": '{"type": "boolean"}'},
+        {"guided_choice": [f"label {number}" for number in range(5000)]},
+        {"tools": [FUNCTION | {"function": LOOK_AHEAD}], "tool_choice": "required"},
+        {"response_format": {"type": "json_schema", "json_schema": {"strict": False, "schema": {"uniqueItems": True}}}},
+        {
+            "messages": [
+                {
+                    "role": "assistant",
+                    "content": [{"type": "refusal", "refusal": "No."}],
+                    "provider_specific_fields": {},
+                }
+            ]
+        },
+    ],
+    ids=range(6),
+)
+def test_what_ordinary_clients_send_is_taken(reciter, fields):
+    assert reciter.http.post("/v1/chat/completions", json=HI | {"max_tokens": 3} | fields).json()["usage"][
+        "total_tokens"
+    ]
 
 
 def test_the_key_guards_all_but_health_and_the_page(reciter):

@@ -80,7 +80,7 @@ def is_healthy(server):
 
 @pytest.mark.parametrize(("victim", "status", "told"), [("engine", 1, "has died"), ("drain", 0, "shutting down")])
 def test_open_requests_get_an_error_when_the_engine_dies_or_the_drain_runs_out(model, victim, status, told):
-    with serving(*model) as server, ThreadPoolExecutor(1) as pool:
+    with serving(*model, "--drain-seconds", 0) as server, ThreadPoolExecutor(1) as pool:
         stream, whole = server.chat("a", stream=True, **ENDLESS), pool.submit(server.chat, "b", **ENDLESS)
         wait_until(lambda: server.metric("num_requests_running") == 2)
         engine_of(server).kill() if victim == "engine" else server.process.terminate()

@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -53,6 +54,26 @@ def parse(pieces, form=ToolFormat.QWEN, thinking=Thinking.POSSIBLE):
 )
 def test_a_reply_is_parted_alike_whole_and_letter_by_letter(text, form, expected):
     assert parse([text], form) == parse([*text, ""], form) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"$ref": "#/$defs/Year"}, "2024", "2024"),
+        ({"enum": ["1.10", "1.2"]}, "1.10", "1.10"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"type": "string"}, "None", "None"),
+        ({"anyOf": True, "$ref": "#/properties/a"}, "[1]", [1]),
+    ],
+)
+def test_a_tagged_argument_gets_its_schemas_type(schema, written, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"Year": {"enum": ["2024"]}}}
+    parser = ReplyParser(Thinking.OVER, Toolbox(functions=[{"name": "f", "parameters": parameters}]), ToolFormat.QWEN)
+    (call,) = parser.feed(
+        f"<tool_call><function=f><parameter=a>{written}</parameter></function></tool_call>", last=True
+    )
+    assert json.loads(call.arguments) == {"a": value}
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", JSON_CALL, TAGGED_CALL, BARE_CALL, *"<{a; \n"]

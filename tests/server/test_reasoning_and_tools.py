@@ -104,5 +104,12 @@ def test_llamas_format(tmp_path):
         assert (content, [name for name, _ in calls]) == ("", ["clock"])
         assert outcome(server, "<4>", tools=TOOLS[:1])[0][1:3] == (scripted.SCRIPTS["<4>"][0], [])
         assert outcome(server, "<2>", tools=STRICT_TOOLS)[0][1].startswith("Roses are")
+        calls = [{"id": city, "function": {"name": "f", "arguments": f'{{"city": "{city}"}}'}} for city in "AB"]
+        messages = [{"role": "system", "content": "1"}, {"role": "developer", "content": "2"}]
+        messages += [{"role": "assistant", "tool_calls": calls}]
+        messages += [{"role": "tool", "tool_call_id": city, "content": city.lower()} for city in "BA"]
+        tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+        turns = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"].split("</s><s>")
+        assert turns[:5] == ["<s>system:1\n\n2", "assistant:f(B)", "tool:b", "assistant:f(A)", "tool:a"]
         with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
             server.chat("Hi", reasoning_effort="high")

@@ -27,6 +27,8 @@ class ServerOptions:
     drain_seconds: Annotated[int, Option(help="For open requests to finish after SIGTERM.")] = _DEFAULT.drain_seconds
     max_body_bytes: Annotated[int, Option(help="The largest request.")] = _DEFAULT.max_body_bytes
     max_json_depth: Annotated[int, Option(help="The deepest nesting in one.")] = _DEFAULT.max_json_depth
+    max_json_objects: Annotated[int, Option(help="The most objects in one.")] = _DEFAULT.max_json_objects
+    stop_with_stdin: Annotated[bool, Option(hidden=True)] = False
     max_waiting_requests: Annotated[int, Option(help="Beyond --max-num-seqs.")] = _DEFAULT.max_waiting_requests
     max_prompts: Annotated[int, Option(help="The most prompts in a request.")] = _DEFAULT.max_prompts
     max_n: Annotated[int, Option(help="The most choices for a prompt.")] = _DEFAULT.max_n

@@ -19,7 +19,7 @@ class Prediction:
     """Its place is where the longest ending of the reply stands in it; of several, the nearest to the expected one."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self._tokens = np.array(tokens, dtype=np.int64)
+        self._tokens = np.asarray(tokens, dtype=np.int64)  # the choices of a request share one array
         self._place = self._reply_length = 0  # when it was last sure
 
     def propose(self, reply: Sequence[int], max_tokens: int) -> Draft:

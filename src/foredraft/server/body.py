@@ -1,6 +1,7 @@
 """Reading a request's body within limits, and saying which field is at fault."""
 
 import asyncio
+import itertools
 import json
 import math
 import re
@@ -31,11 +32,7 @@ class JsonRoute(APIRoute):
             config: ServerConfig = request.app.state.config
             raw = await _read(request, config.max_body_bytes)
             large = len(raw) > _LARGE_BODY_BYTES
-            value = (
-                await asyncio.to_thread(_parse, raw, config.max_json_depth)
-                if large
-                else _parse(raw, config.max_json_depth)
-            )
+            value = await asyncio.to_thread(_parse, raw, config) if large else _parse(raw, config)
             return await handler(_Parsed(request, value))
 
         return guarded
@@ -68,9 +65,16 @@ async def _read(request: Request, limit: int) -> bytes:
     return bytes(received)
 
 
-def _parse(raw: bytes, max_depth: int) -> Any:
+def _parse(raw: bytes, config: ServerConfig) -> Any:
+    counter, max_depth = itertools.count(1), config.max_json_depth
+
+    def counted(value: dict[str, Any]) -> dict[str, Any]:
+        if next(counter) > config.max_json_objects:  # each is validated on the event loop, which the streams share
+            raise ApiError(f"the body has more than {config.max_json_objects} objects (--max-json-objects)")
+        return value
+
     try:
-        value = json.loads(raw)
+        value = json.loads(raw, object_hook=counted)
     except RecursionError:
         raise ApiError(f"the body is nested more than {max_depth} deep (--max-json-depth)") from None
     except ValueError as error:

@@ -26,11 +26,12 @@ class Embedded:
 def embedded_server(arguments: Sequence[str]) -> Iterator[Embedded]:
     """`arguments` are those of `foredraft serve`."""
     key, log = secrets.token_urlsafe(), list[str]()
-    command = [sys.executable, "-P", "-m", "foredraft", "serve", "--port", "0", "--drain-seconds", "0", *arguments]
+    command = [sys.executable, "-P", "-m", "foredraft", "serve", "--port", "0", "--stop-with-stdin", *arguments]
     environment = os.environ | {"FOREDRAFT_API_KEY": key}
     with subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        command, env=environment, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
+        assert process.stdin is not None
         assert process.stderr is not None
         reader = threading.Thread(target=log.extend, args=(process.stderr,), daemon=True)
         try:
@@ -43,7 +44,7 @@ def embedded_server(arguments: Sequence[str]) -> Iterator[Embedded]:
             reader.start()
             yield Embedded(line.removeprefix(ANNOUNCEMENT).strip(), key, process, log)
         finally:
-            process.terminate()
+            process.stdin.close()
             process.wait()
             if reader.is_alive():
                 reader.join()

@@ -23,6 +23,10 @@ def answer_grammar(output: OutputFormat) -> str:
     return f"start: {_answer(output)}"
 
 
+def arguments_grammar(function: Mapping[str, Any]) -> str:
+    return f"start: {_arguments(function)}"
+
+
 def tool_grammar(toolbox: Toolbox, form: ToolFormat, output: OutputFormat | None, marker_token: MarkerToken) -> str:
     """Unless a call is required, the reply may be an answer instead: free text, or in the `output` format."""
     key = "parameters" if form is ToolFormat.LLAMA else "arguments"
@@ -54,9 +58,10 @@ def tool_grammar(toolbox: Toolbox, form: ToolFormat, output: OutputFormat | None
 
 def _answer(output: OutputFormat) -> str:
     if output.kind == "json":
-        return _json(output.value)
+        return _json(output.value, lenient=output.lenient)
     if output.kind == "choice":
-        return " | ".join(map(_literal, output.value))
+        # As one terminal: thousands of rules would be more than the parser takes.
+        return f"CHOICE\nCHOICE: {' | '.join(map(_literal, output.value))}"
     (grammar,) = json.loads(LLMatcher.grammar_from_regex(output.value or "(?:)"))["grammars"]
     return str(grammar["lark_grammar"]).removeprefix("start: ")
 

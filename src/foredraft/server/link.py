@@ -13,11 +13,10 @@ from typing import Any
 from foredraft.config import EngineConfig
 from foredraft.errors import ForedraftError
 from foredraft.server.errors import ApiError
-from foredraft.server.messages import HEADER, Event, Output, Ready, Task, framed
+from foredraft.server.messages import HEADER, Event, Generate, Output, Ready, Task, framed
 from foredraft.server.metrics import Metrics
 
 _CLIENT_LEFT = ApiError("the client closed the connection", status=499)
-_RETRY_STATUS = 429
 
 
 class EngineDiedError(Exception):
@@ -55,6 +54,7 @@ class EngineLink:
         self.refusal: ApiError | None = ApiError("the model is still loading", status=503)
         self._max_waiting = max_waiting
         self._jobs: dict[int, Job] = {}
+        self._num_open = 0  # choices
         self._ids = itertools.count()
         self._writer: asyncio.StreamWriter | None = None
 
@@ -87,13 +87,23 @@ class EngineLink:
         return self.ready
 
     def open(self, task: Task) -> Job:
-        if len(self._jobs) >= self.require_ready().max_num_seqs + self._max_waiting:
-            message = f"{self._max_waiting} requests are waiting already (--max-waiting-requests); try again later"
-            raise ApiError(message, status=_RETRY_STATUS)
+        """Each choice takes a place of its own, or one request could put thousands ahead of everyone else."""
+        size, places = (
+            task.num_choices if isinstance(task, Generate) else 1,
+            self.require_ready().max_num_seqs + self._max_waiting,
+        )
+        if size > places:
+            raise ApiError(f"it comes to {size} choices, and the queue holds {places} (--max-waiting-requests)", "n")
+        if self._num_open + size > places:
+            raise ApiError(
+                f"the queue of {self._max_waiting} is full (--max-waiting-requests); try again later", status=429
+            )
+        self._num_open += size
         id = next(self._ids)
 
         def forget() -> None:
             del self._jobs[id]
+            self._num_open -= size
             self._send((id, None))
 
         self._send((id, task))

@@ -39,6 +39,7 @@ class OutputFormat:
     param: str  # the field that asked for it
     kind: Literal["json", "regex", "choice"]
     value: Any
+    lenient: bool = False  # whether schema keywords that cannot be enforced are skipped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +51,14 @@ class Generate:
     n: int = 1
     num_logprobs: int | None = None
     echo: bool = False
+    add_special_tokens: bool = True
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None
     prediction: str | None = None
+
+    @property
+    def num_choices(self) -> int:
+        return self.n * (1 if isinstance(self.prompts, Chat) else len(self.prompts))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -114,9 +114,11 @@ class ReplyParser:
             if (tagged := _FUNCTION.fullmatch(body)) is None:
                 return _json_call(json.loads(body))
             if "</function>" not in _PARAMETER.sub("", tagged[2]):
-                schemas = (self._functions.get(tagged[1], {}).get("parameters") or {}).get("properties")
-                known = schemas if isinstance(schemas, Mapping) else {}
-                values = {key: _typed(text, known.get(key)) for key, text in _PARAMETER.findall(tagged[2])}
+                root = self._functions.get(tagged[1], {}).get("parameters") or {}
+                values = {
+                    key: _typed(text, _types(_within(root, ["properties", key]), root))
+                    for key, text in _PARAMETER.findall(tagged[2])
+                }
                 return _json_call({"name": tagged[1], "arguments": values})
         return None
 
@@ -130,10 +132,34 @@ def _json_call(value: Any) -> Call | None:
     return None
 
 
-def _typed(text: str, schema: object) -> Any:
+def _typed(text: str, types: set[str]) -> Any:
     """Tags do not tell a string from a number, but the function's schema does."""
-    options = [schema, *(schema.get("anyOf") or ())] if isinstance(schema, Mapping) else []
-    if not any(isinstance(option, Mapping) and "string" in str(option.get("type")) for option in options):
+    if "string" not in types or ("null" in types and text in ("None", "null")):
         with suppress(*_UNREADABLE):
             return json.loads(_PYTHON_CONSTANTS.get(text, text))
     return text
+
+
+def _types(schema: object, root: object) -> set[str]:
+    """Whether the schema admits strings, and null. Other types need no telling apart."""
+    types, pending, seen = set(), [schema], set()
+    while pending:
+        if isinstance(each := pending.pop(), Mapping) and id(each) not in seen:
+            seen.add(id(each))
+            constants = _listed(each.get("enum")) + ([each["const"]] if "const" in each else [])
+            types |= {name for name in ("string", "null") if name in (each.get("type"), *_listed(each.get("type")))}
+            types |= {"null" if value is None else "string" for value in constants if isinstance(value, str | None)}
+            pending += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(each.get(key))]
+            if isinstance(reference := each.get("$ref"), str):
+                pending.append(_within(root, reference.split("/")[1:]))
+    return types
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _within(schema: object, path: Iterable[str]) -> object:
+    for key in path:
+        schema = schema.get(key) if isinstance(schema, Mapping) else None
+    return schema

@@ -1,20 +1,25 @@
 """In the engine's process, beside its loop: from a task to what the engine can take, or to the reason why not."""
 
 import logging
+from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from llguidance import LLMatcher
 
 from foredraft.engine.core import Engine
 from foredraft.engine.prompts import EncodedPrompt, check_token_ids, encode_conversation, encode_raw, refuse_hopeless
 from foredraft.engine.reply import Extras
+from foredraft.errors import OptionError
 from foredraft.markers import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
 from foredraft.request import SamplingParams
 from foredraft.sampling.guide import Guide, Lexicon
 from foredraft.server import grammars
 from foredraft.server.errors import ApiError, naming
 from foredraft.server.messages import Accepted, Chat, Detokenize, Generate, Task, Tokenize
-from foredraft.server.tools import ToolFormat, in_plain_turns, knows_tools
+from foredraft.server.tools import ToolFormat, in_plain_turns, knows_tools, one_call_per_turn
 from foredraft.timeline import Timeline
 
 _log = logging.getLogger(__name__)
@@ -65,6 +70,8 @@ class Preparer:
             check_token_ids(self._engine, params.stop_token_ids)
         with naming("prediction"):
             prediction = self._encode(task.prediction or "", add_special_tokens=False)
+            if len(prediction) > (most := self._engine.limits.max_model_len):
+                raise OptionError(f"it has {len(prediction)} tokens, and no reply can have {most} (--max-model-len)")
         for param, value in (("logprobs", task.num_logprobs), ("thinking_token_budget", task.thinking_budget)):
             if value is not None:
                 self._require_lexicon(param)
@@ -73,10 +80,11 @@ class Preparer:
             prompts = [self._encode_chat(task.prompts)]
         else:
             with naming("prompt"):
-                prompts = [encode_raw(self._engine, prompt) for prompt in task.prompts]
+                encode = partial(self._encode, add_special_tokens=task.add_special_tokens)
+                prompts = [encode_raw(self._engine, encode(p) if isinstance(p, str) else p) for p in task.prompts]
         thinking = self._thinking(chat, prompts[0]) if chat else Thinking.OVER
         extras = Extras(
-            prediction=prediction,
+            prediction=array("q", prediction),
             num_logprobs=task.num_logprobs,
             prompt_logprobs=task.echo and task.num_logprobs is not None,
             shown_tokens=self._shown_tokens if chat else (),
@@ -117,6 +125,8 @@ class Preparer:
             if "reasoning_effort" not in template:
                 raise ApiError("this model has no levels; use none, or thinking_token_budget", "reasoning_effort")
             options["reasoning_effort"] = chat.reasoning_effort
+        if self._tool_format is ToolFormat.LLAMA:
+            messages = one_call_per_turn(messages)
         if not knows_tools(template):
             messages = in_plain_turns(messages, chat.toolbox)
         elif chat.toolbox:
@@ -145,11 +155,22 @@ class Preparer:
                 matcher = self._require_lexicon(param).compile(grammars.answer_grammar(output))
         if toolbox and (output or toolbox.constrained):
             with naming(param := "tools"):
+                toolbox = replace(toolbox, functions=[self._enforceable(function) for function in toolbox.functions])
                 grammar = grammars.tool_grammar(toolbox, self._tool_format, output, self._marker_token)
                 matcher = self._require_lexicon(param).compile(grammar)
         if matcher and task.params.ignore_eos:
             raise ApiError(f"a reply under {param} ends when it is complete; leave it out", "ignore_eos")
         return matcher, param
+
+    def _enforceable(self, function: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A function that is not strict takes any object, if its schema is beyond a grammar."""
+        try:
+            self._require_lexicon("tools").compile(grammars.arguments_grammar(function))
+        except OptionError as error:
+            if function.get("strict"):
+                raise OptionError(f"the parameters of {function['name']} cannot be enforced: {error}") from error
+            return {**function, "parameters": {"type": "object"}}
+        return function
 
     def _marker_token(self, marker: str) -> int | None:
         tokens = self._tokenizer.encode(marker, templated=True)

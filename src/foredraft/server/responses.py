@@ -36,7 +36,7 @@ class Generation:
             "created": int(time.time()),
             "model": model,
         }
-        self._choices = [_choice(task, accepted, index) for index in range(len(accepted.prompt_tokens) * task.n)]
+        self._choices = [_choice(task, accepted, index) for index in range(task.num_choices)]
         self._token_ids: list[list[int]] = [[] for _ in self._choices]
         self._counts = Counter[str]()
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -67,8 +68,14 @@ async def _serve(
         loop.call_later(0 if server.should_exit else config.drain_seconds, abort)
         link.refusal, server.should_exit = ApiError(_STOPPING, status=503), True
 
+    def orphaned() -> None:
+        loop.remove_reader(sys.stdin)
+        abort()
+
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, drain)
+    if config.stop_with_stdin:
+        loop.add_reader(sys.stdin, orphaned)
     running = asyncio.create_task(link.run(engine, announce))
     running.add_done_callback(lambda _: abort())
     try:

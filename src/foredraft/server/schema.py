@@ -2,13 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 Object = dict[str, Any]
+Schema = Annotated[
+    Object, BeforeValidator(lambda value: from_json(value, allow_inf_nan=False) if isinstance(value, str) else value)
+]
 
 
 class Body(BaseModel):
@@ -34,6 +38,11 @@ class TextPart(Body):
     cache_control: Object = {}  # a hint that some clients add, and every prefix is cached anyway
 
 
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(Body):
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
@@ -57,7 +66,7 @@ class ToolCall(Echoed):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | list[Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator="type")]] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
@@ -65,7 +74,10 @@ class Message(Body):
     reasoning: str | None = None
     refusal: str | None = None
     annotations: list[Any] = []
-    parsed: Any = None  # the official client's own copy of the content
+    # Clients' own notes on a message.
+    parsed: Any = None
+    provider_specific_fields: Object = {}
+    cache_control: Object = {}
 
 
 class Function(Body):
@@ -102,7 +114,7 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    json_: Object | None = Field(default=None, alias="json")
+    json_: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1)
@@ -125,7 +137,7 @@ class Addressed(Body):
 
 class Sampling(Addressed):
     temperature: float = Field(1, ge=0)
-    top_p: float = Field(1, gt=0, le=1)
+    top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
     min_p: float = Field(0, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
@@ -142,10 +154,11 @@ class Sampling(Addressed):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    skip_special_tokens: Literal[True] = True
     prediction: Prediction | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: Object | None = None
+    guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(default=None, min_length=1)
     user: str | None = None
@@ -172,6 +185,7 @@ class ChatRequest(Sampling, Templating):
     metadata: Object = {}
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory"] = "in_memory"
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     modalities: list[Literal["text"]] = []
@@ -184,6 +198,7 @@ class CompletionRequest(Sampling):
     max_tokens: Count = 16
     echo: bool = False
     logprobs: Count | None = None
+    add_special_tokens: bool = True
     best_of: Positive | None = None
 
 

@@ -17,8 +17,10 @@ class ServerConfig:
     served_model_name: str | None = None
     allowed_media_domains: Sequence[str] = ()
     drain_seconds: int = 30
+    stop_with_stdin: bool = False  # for a parent that must take the server with it, however it ends
     max_body_bytes: int = 32 << 20
     max_json_depth: int = 64
+    max_json_objects: int = 20_000
     max_waiting_requests: int = 1024
     max_prompts: int = 256
     max_n: int = 64
@@ -29,7 +31,7 @@ class ServerConfig:
     def __post_init__(self) -> None:
         check_count("port", self.port, least=0, most=65535)
         check_count("max_json_depth", self.max_json_depth, most=_DEEPEST_JSON)
-        for option in ("max_body_bytes", "max_prompts", "max_n", "max_stop_length"):
+        for option in ("max_body_bytes", "max_json_objects", "max_prompts", "max_n", "max_stop_length"):
             check_count(option, getattr(self, option))
         for option in ("drain_seconds", "max_waiting_requests", "max_stops", "max_logprobs"):
             check_count(option, getattr(self, option), least=0)

@@ -65,3 +65,19 @@ def _surrounded(message: Message, before: str, after: str) -> Message:
         return message | {"content": before + content + (after if content or before else after.lstrip())}
     first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
     return message | {"content": [*first, *content, *last]}
+
+
+def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
+    """Llama's templates take no more. Each call is then followed by its own result."""
+    turns: list[Message] = []
+    unanswered: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool" and unanswered:
+            own = [turn for turn in unanswered if turn["tool_calls"][0]["id"] == message.get("tool_call_id")]
+            turns += [(own or unanswered)[0], message]
+            unanswered.remove(turns[-2])
+        else:
+            turns += unanswered
+            unanswered = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+            turns += [] if unanswered else [message]
+    return turns + unanswered

@@ -1,12 +1,15 @@
 """From a request's body to a task for the engine, checking what no single field shows."""
 
-import json
+import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import from_json
+
 from foredraft.config import flag
+from foredraft.conversation import Dialogue
 from foredraft.request import SamplingParams
 from foredraft.server import schema
 from foredraft.server.errors import ApiError
@@ -45,7 +48,15 @@ def completion_task(body: schema.CompletionRequest, config: ServerConfig) -> Gen
         raise ApiError("only the value of n is supported", "best_of")
     if body.min_tokens > body.max_tokens:
         raise ApiError(f"it is above max_tokens, {body.max_tokens}", "min_tokens")
-    return _task(body, config, max(1, body.max_tokens), prompts=prompts, num_logprobs=body.logprobs, echo=body.echo)
+    return _task(
+        body,
+        config,
+        max(1, body.max_tokens),
+        prompts=prompts,
+        num_logprobs=body.logprobs,
+        echo=body.echo,
+        add_special_tokens=body.add_special_tokens,
+    )
 
 
 def tokenize_task(body: schema.TokenizeRequest) -> Tokenize:
@@ -83,7 +94,9 @@ def _params(body: schema.Sampling, config: ServerConfig, max_tokens: int | None)
     if not all(re.fullmatch(r"[0-9]{1,10}", token) for token in body.logit_bias):
         raise ApiError("its keys must be token ids", "logit_bias")
     biases = {int(token): bias for token, bias in body.logit_bias.items()}
-    copied = {name: getattr(body, name) for name in _COPIED}
+    copied: dict[str, Any] = {name: getattr(body, name) for name in _COPIED} | (
+        {} if body.top_p else {"top_p": 1, "top_k": 1}
+    )
     return SamplingParams(max_tokens=max_tokens, stop=stops, logit_bias=biases, **copied)
 
 
@@ -97,8 +110,9 @@ def _output_format(body: schema.Sampling) -> OutputFormat | None:
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError("it goes with the type json_schema, and with no other", "response_format.json_schema")
     described = wanted.json_schema.schema_ if wanted and wanted.json_schema else _ANY_OBJECT
+    lenient = bool(wanted and wanted.json_schema and wanted.json_schema.strict is False)
     candidates = [
-        OutputFormat("response_format", "json", described if wanted and wanted.type != "text" else None),
+        OutputFormat("response_format", "json", described if wanted and wanted.type != "text" else None, lenient),
         OutputFormat("structured_outputs.json", "json", structured.json_),
         OutputFormat("structured_outputs.json_object", "json", _ANY_OBJECT if structured.json_object else None),
         OutputFormat("structured_outputs.regex", "regex", structured.regex),
@@ -136,8 +150,12 @@ def _chat(
 ) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
         raise ApiError("it cannot be combined with add_generation_prompt", "continue_final_message")
+    turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    leading = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+    if len(leading) > 1:  # as a system and a developer message are; some templates take only one
+        turns[: len(leading)] = [{"role": "system", "content": "\n\n".join(map(_text_of, leading))}]
     return Chat(
-        messages=[_turn(message, f"messages[{index}]") for index, message in enumerate(messages)],
+        messages=turns,
         toolbox=toolbox,
         variables=body.chat_template_kwargs,
         reasoning_effort=effort,
@@ -146,12 +164,20 @@ def _chat(
     )
 
 
+def _text_of(turn: dict[str, Any]) -> str:
+    if (dialogue := Dialogue.of([turn])).images:
+        raise ApiError("a system message cannot have an image; put it in a user message", "messages")
+    return str(dialogue.as_strings()[0]["content"])
+
+
 def _turn(message: schema.Message, param: str) -> dict[str, Any]:
     """As chat templates expect it."""
     if message.content is None and message.role != "assistant":
         raise ApiError("it is required", f"{param}.content")
     turn = message.model_dump(include={"role", "content", "name", "tool_call_id"}, exclude_none=True)
     turn["content"] = turn.get("content") or message.refusal or ""
+    if isinstance(turn["content"], list):
+        turn["content"] = [{"type": "text", "text": p["refusal"]} if "refusal" in p else p for p in turn["content"]]
     if message.role == "developer":
         turn["role"] = "system"
     if reasoning := message.reasoning_content or message.reasoning:
@@ -159,6 +185,13 @@ def _turn(message: schema.Message, param: str) -> dict[str, Any]:
     if message.tool_calls:
         turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
         for call in turn["tool_calls"]:
-            with suppress(ValueError, RecursionError):  # a model may have written arguments that are no JSON
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
     return turn
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """Templates want an object, and another model may have written anything."""
+    with suppress(ValueError):
+        if isinstance(value := from_json(text or "{}") or {}, dict):
+            return value
+    return {"arguments": text}

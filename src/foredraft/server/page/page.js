@@ -7,12 +7,23 @@ let history = [];
 let running = null; // the AbortController of the turn under way
 
 function add(parent, tag, className, text = "") {
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
   const element = Object.assign(document.createElement(tag), { className, textContent: text });
   parent.append(element);
-  if (atEnd) log.scrollTop = log.scrollHeight;
   return element;
 }
+
+// Keeps the newest text in view, unless the reader has scrolled away. Measuring lays the page out, so it is done once a frame.
+let knownHeight = 0;
+let measuring = false;
+new MutationObserver(() => {
+  if (measuring) return;
+  measuring = true;
+  requestAnimationFrame(() => {
+    if (knownHeight - log.scrollTop - log.clientHeight < 60) log.scrollTop = log.scrollHeight;
+    knownHeight = log.scrollHeight;
+    measuring = false;
+  });
+}).observe(log, { childList: true, subtree: true });
 
 async function call(path, options = {}) {
   const key = byId("key").value;
