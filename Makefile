@@ -11,7 +11,7 @@ run: .venv/product.stamp
 	@$(BIN)/foredraft generate -- "$$FOREDRAFT_PROMPT"
 
 test: .venv/product.stamp .venv/tools.stamp chromium
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/ruff check .
@@ -38,6 +38,6 @@ $(BIN)/pip:
 
 # dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
 .venv/tools.stamp: constraints.txt | $(BIN)/pip
-	$(INSTALL) pytest hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright
+	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright
 	$(INSTALL) --no-deps dflash speculators
 	touch $@

@@ -123,12 +123,11 @@ def soak(server: Server, minutes: float = 10, clients: int = 64) -> None:
 
 def screenshot(server: Server) -> None:
     with chromium() as browser:
-        page = unlocked_page(browser.new_context(viewport={"width": 1000, "height": 560}), server)
+        page = unlocked_page(browser.new_context(viewport={"width": 1000, "height": 660}), server)
         page.get_by_role("switch").check()
         ask(
             page,
-            "A baker has 12 trays with 8 rolls on each, and sells 57 rolls. "
-            "How many rolls are left? Work it out step by step.",
+            "A baker has 12 trays with 8 rolls on each. How many rolls does he have? Work it out step by step.",
         )
         page.locator(".verdict").wait_for(timeout=120_000)
         page.screenshot(path="docs/page.png")

@@ -9,7 +9,9 @@ from foredraft.cli.terminal import visible
 from tests.support import tiny
 from tests.support.engines import REAL_CONFIGS, greedy
 
-FIELDS = "id text token_ids finish_reason prompt_tokens steps accept_length first_token_seconds decode_seconds"
+FIELDS = (
+    "id text token_ids finish_reason prompt_tokens steps accept_length first_token_seconds decode_seconds cached_tokens"
+)
 
 
 @pytest.fixture(scope="module")

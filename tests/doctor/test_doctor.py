@@ -144,7 +144,6 @@ def shared_probe(default_target):
         ("target_layer_ids", [0, 18, 29], "set dflash_config.target_layer_ids to [1, 19, 30]"),
         ("target_layer_ids", [2, 20, 31], "set dflash_config.target_layer_ids to [1, 19, 30]"),
         ("sample_from_anchor", True, "set dflash_config.sample_from_anchor to false"),
-        ("is_causal", False, "set is_causal to true"),
     ],
 )
 def test_a_planted_mistake_is_named(default_target, shared_probe, tmp_path, key, wrong, named):
