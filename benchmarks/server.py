@@ -123,12 +123,9 @@ def soak(server: Server, minutes: float = 10, clients: int = 64) -> None:
 
 def screenshot(server: Server) -> None:
     with chromium() as browser:
-        page = unlocked_page(browser.new_context(viewport={"width": 1000, "height": 660}), server)
+        page = unlocked_page(browser.new_context(viewport={"width": 1000, "height": 880}), server)
         page.get_by_role("switch").check()
-        ask(
-            page,
-            "A baker has 12 trays with 8 rolls on each. How many rolls does he have? Work it out step by step.",
-        )
+        ask(page, "Write a Python function that checks whether a number is prime.")
         page.locator(".verdict").wait_for(timeout=120_000)
         page.screenshot(path="docs/page.png")
 

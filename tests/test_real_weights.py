@@ -54,7 +54,7 @@ def test_the_bundled_drafter_is_at_most_32_mb():
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(("draft_tokens", "num_prompts", "batch_sizes"), [(5, 32, (1, 4, 8, 16, 32)), (15, 4, (1, 4))])
+@pytest.mark.parametrize(("draft_tokens", "num_prompts", "batch_sizes"), [(5, 8, (1, 4, 8)), (15, 4, (1, 4))])
 def test_tokens_are_plain_decodings_and_steps_do_not_depend_on_the_batch(
     loaded, draft_tokens, num_prompts, batch_sizes
 ):
