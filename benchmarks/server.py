@@ -123,7 +123,7 @@ def soak(server: Server, minutes: float = 10, clients: int = 64) -> None:
 
 def screenshot(server: Server) -> None:
     with chromium() as browser:
-        page = unlocked_page(browser.new_context(viewport={"width": 1000, "height": 880}), server)
+        page = unlocked_page(browser.new_context(viewport={"width": 1000, "height": 910}), server)
         page.get_by_role("switch").check()
         ask(page, "Write a Python function that checks whether a number is prime.")
         page.locator(".verdict").wait_for(timeout=120_000)
