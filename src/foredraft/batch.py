@@ -28,6 +28,12 @@ def chain_parents(length: int) -> range:
     return range(CONTEXT, length - 1)
 
 
+def num_matching(guessed: Sequence[int], actual: Sequence[int]) -> int:
+    """The length of their common beginning."""
+    misses = (index for index, (guess, token) in enumerate(zip(guessed, actual, strict=False)) if guess != token)
+    return next(misses, min(len(guessed), len(actual)))
+
+
 @dataclass(frozen=True, slots=True)
 class Draft:
     """A tree of guessed tokens. A parent comes before its children, and `CONTEXT` stands for the anchor."""

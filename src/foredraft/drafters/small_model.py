@@ -1,13 +1,12 @@
 """A smaller language model with the target's vocabulary, which drafts token by token."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from foredraft.batch import Batch, Draft, Span, chain_parents
+from foredraft.batch import Batch, Draft, Span, chain_parents, num_matching
 from foredraft.cache.model import ModelCache
 from foredraft.drafters.chains import Chains
 from foredraft.drafters.protocol import DraftQuery
@@ -57,8 +56,7 @@ class SmallModelDrafter:
         for span in rows.spans:
             progress = self._progress[span.request_id]
             unread = [*progress.unread, *span.tokens]
-            pairs = zip(unread, progress.guessed, strict=False)
-            num_cached = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            num_cached = num_matching(progress.guessed, unread)
             accepted[span.request_id], unread = range(num_cached - progress.num_certain), unread[num_cached:]
             if len(unread) > 1:
                 spans.append(self._span(span.request_id, unread, span.num_cached + len(span.tokens), span.pages))

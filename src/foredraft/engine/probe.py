@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from foredraft.batch import Batch, Span, chain_parents, pages_for
+from foredraft.batch import Batch, Span, chain_parents, num_matching, pages_for
 from foredraft.cache.model import ModelCache
 from foredraft.conversation import Dialogue
 from foredraft.drafters.protocol import Drafter, DraftQuery
@@ -119,8 +119,7 @@ class Probe:
                     queries.append(DraftQuery(id, each.tokens[: anchor + 1], pages[id], draft_tokens, rules))
             drafter.observe(Batch.of(spans), torch.cat(states) if columns else None, cache)
             for query, draft in zip(queries, drafter.propose(queries, cache, sampler), strict=True):
-                pairs = zip(draft.tokens, transcripts[query.request_id].tokens[len(query.tokens) :], strict=False)
-                num_right = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+                num_right = num_matching(draft.tokens, transcripts[query.request_id].tokens[len(query.tokens) :])
                 counts[query.request_id].append(num_right if draft.tokens else None)
         for id in range(len(transcripts)):
             drafter.release(id)

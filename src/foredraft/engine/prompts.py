@@ -64,15 +64,15 @@ def check_token_ids(engine: Engine, tokens: Iterable[int]) -> None:
         raise PromptError(f"the token id {outside[0]} is outside the model's vocabulary, 0 to {vocab_size - 1}")
 
 
-def refuse_hopeless(engine: Engine, text: str) -> None:
-    """Before any time is spent on tokenizing it."""
+def tokenize(engine: Engine, text: str, *, templated: bool) -> list[int]:
+    """Refuses a hopeless size before any time is spent on it."""
     if len(text) >= _SHORTEST_SUSPECT_TEXT:
         engine.limits.check_prompt_length(-(-len(text) // engine.tokenizer.longest_token_length), exact=False)
+    return engine.tokenizer.encode(text, templated=templated)
 
 
 def encode_text(engine: Engine, text: str, *, templated: bool) -> EncodedPrompt:
-    refuse_hopeless(engine, text)
-    return encode_raw(engine, engine.tokenizer.encode(text, templated=templated))
+    return encode_raw(engine, tokenize(engine, text, templated=templated))
 
 
 def _encode_with_images(engine: Engine, tower: VisionTower, dialogue: Dialogue, text: str) -> EncodedPrompt:

@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from foredraft.engine.core import Engine
-from foredraft.engine.prompts import EncodedPrompt, check_token_ids, encode_conversation, encode_raw, refuse_hopeless
+from foredraft.engine.prompts import EncodedPrompt, check_token_ids, encode_conversation, encode_raw, tokenize
 from foredraft.engine.reply import Extras
 from foredraft.errors import OptionError
 from foredraft.markers import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
@@ -54,7 +54,7 @@ class Preparer:
                 return self._encode_chat(chat).tokens
             case Tokenize(str(text), add_special_tokens):
                 with naming("prompt"):
-                    return self._encode(text, add_special_tokens=add_special_tokens)
+                    return tokenize(self._engine, text, templated=not add_special_tokens)
             case Detokenize(tokens):
                 with naming("tokens"):
                     check_token_ids(self._engine, tokens)
@@ -69,7 +69,7 @@ class Preparer:
         with naming("stop_token_ids"):
             check_token_ids(self._engine, params.stop_token_ids)
         with naming("prediction"):
-            prediction = self._encode(task.prediction or "", add_special_tokens=False)
+            prediction = tokenize(self._engine, task.prediction or "", templated=True)
             if len(prediction) > (most := self._engine.limits.max_model_len):
                 raise OptionError(f"it has {len(prediction)} tokens, and no reply can have {most} (--max-model-len)")
         for param, value in (("logprobs", task.num_logprobs), ("thinking_token_budget", task.thinking_budget)):
@@ -80,7 +80,7 @@ class Preparer:
             prompts = [self._encode_chat(task.prompts)]
         else:
             with naming("prompt"):
-                encode = partial(self._encode, add_special_tokens=task.add_special_tokens)
+                encode = partial(tokenize, self._engine, templated=not task.add_special_tokens)
                 prompts = [encode_raw(self._engine, encode(p) if isinstance(p, str) else p) for p in task.prompts]
         thinking = self._thinking(chat, prompts[0]) if chat else Thinking.OVER
         extras = Extras(
@@ -109,10 +109,6 @@ class Preparer:
         if not task.echo or isinstance(task.prompts, Chat):
             return []
         return [prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt) for prompt in task.prompts]
-
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        refuse_hopeless(self._engine, text)
-        return self._tokenizer.encode(text, templated=not add_special_tokens)
 
     def _encode_chat(self, chat: Chat) -> EncodedPrompt:
         messages, template = chat.messages, self._tokenizer.template_source

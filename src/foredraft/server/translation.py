@@ -39,19 +39,16 @@ def chat_task(body: schema.ChatRequest, config: ServerConfig) -> Generate:
 
 
 def completion_task(body: schema.CompletionRequest, config: ServerConfig) -> Generate:
-    """A request for no tokens, which scores its prompt, runs as one for a single token."""
     several = isinstance(body.prompt, list) and bool(body.prompt) and not isinstance(body.prompt[0], int)
     prompts: Any = body.prompt if several else [body.prompt]
     _check_limit("prompt", len(prompts), config, "max_prompts")
     _check_limit("logprobs", body.logprobs or 0, config, "max_logprobs")
     if body.best_of not in (None, body.n):
         raise ApiError("only the value of n is supported", "best_of")
-    if body.min_tokens > body.max_tokens:
-        raise ApiError(f"it is above max_tokens, {body.max_tokens}", "min_tokens")
     return _task(
         body,
         config,
-        max(1, body.max_tokens),
+        body.max_tokens,
         prompts=prompts,
         num_logprobs=body.logprobs,
         echo=body.echo,
@@ -97,7 +94,8 @@ def _params(body: schema.Sampling, config: ServerConfig, max_tokens: int | None)
     copied: dict[str, Any] = {name: getattr(body, name) for name in _COPIED} | (
         {} if body.top_p else {"top_p": 1, "top_k": 1}
     )
-    return SamplingParams(max_tokens=max_tokens, stop=stops, logit_bias=biases, **copied)
+    # A request for no tokens, which scores its prompt, runs as one for a single token.
+    return SamplingParams(max_tokens=1 if max_tokens == 0 else max_tokens, stop=stops, logit_bias=biases, **copied)
 
 
 def _check_limit(param: str, value: int, config: ServerConfig, option: str) -> None:
