@@ -32,12 +32,12 @@ $(BIN)/pip:
 	touch $@
 
 # An editable install: changes to Python take effect at once, and changes to C++ at the next make.
-.venv/product.stamp: .venv/build.stamp pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+.venv/product.stamp: .venv/build.stamp pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable .
 	touch $@
 
 # dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
 .venv/tools.stamp: constraints.txt | $(BIN)/pip
-	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright
+	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright matplotlib
 	$(INSTALL) --no-deps dflash speculators
 	touch $@

@@ -22,18 +22,17 @@ from transformers import PreTrainedTokenizerFast
 
 from foredraft import SamplingParams
 from foredraft.batch import Batch, Span, chain_parents, pages_for
+from foredraft.bench.bandwidth import readers, step_bytes
 from foredraft.bench.results import processor_name
 from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
-from foredraft.memory import Region
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target
 
 CONTEXT_TOKENS = 128
 STEPS_PER_TURN = 4
-READ_BYTES = 1 << 30
 
 SHARED = {"head_dim": 256, "num_key_value_heads": 2, "linear_num_key_heads": 16, "max_position_embeddings": 4096}
 MODELS = {
@@ -58,25 +57,6 @@ def save_random(folder: Path, config: dict[str, object]) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
-def bytes_per_token(target: Target) -> float:
-    """The weights that a token meets, and the recurrent state. Keys and values are left out."""
-    spec, count = target.spec, 0.0
-    for name, shape in spec.tensor_shapes(own_head=True).items():
-        if spec.stack.experts and ".experts." in name:
-            count += math.prod(shape[1:]) * spec.stack.experts.routing.per_token
-        elif name != spec.embedding_name:
-            count += math.prod(shape)
-    return count * target.dtype.itemsize + target.cache_shape.seat_bytes
-
-
-def readers(target: Target) -> dict[str, Callable[[], object]]:
-    """Ways to read the same amount of memory with all threads. The fastest sets the limit."""
-    numbers = Region(READ_BYTES, huge_pages=True).bytes.view(torch.float32).fill_(1)
-    matrix, row = numbers.view(-1, 4096), torch.ones(1, 4096)
-    product = target.ops.linear([matrix], torch.float32)
-    return {"torch.sum": numbers.sum, "torch.mv": lambda: matrix.mv(row[0]), "our product": lambda: product(row)}
-
-
 def verifier(target: Target, num_rows: int) -> Callable[[], None]:
     """A pass and its commit, all rows accepted. Random tokens choose their experts apart, which is the worst case."""
     pages = range(pages_for(CONTEXT_TOKENS + num_rows))
@@ -99,7 +79,8 @@ def measure(name: str, num_turns: int) -> None:
     target = engine.target
     engine.submit(range(CONTEXT_TOKENS), SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     engine.step()
-    ways = readers(target)
+    read_bytes, reads = readers(target.ops)
+    ways = {f"read {number}": way for number, way in enumerate(reads)}
     arms = ways | {"plain": engine.step, "1 row": verifier(target, 1), "8 rows": verifier(target, 8)}
     times: dict[str, list[float]] = {arm: [] for arm in arms}
     for _ in range(num_turns):
@@ -109,10 +90,10 @@ def measure(name: str, num_turns: int) -> None:
                 call()
             times[arm].append((time.perf_counter() - started) / STEPS_PER_TURN)
     seconds = {arm: statistics.median(each) for arm, each in times.items()}
-    limit, read = READ_BYTES / min(seconds[way] for way in ways), bytes_per_token(target)
+    limit, read = read_bytes / min(seconds[way] for way in ways), step_bytes(target)
     size = sum(map(math.prod, target.spec.tensor_shapes(own_head=not target.spec.tied).values()))
     print(f"\n{name}: {size / 1e9:.2f}B parameters, {read / 1e9:.2f} GB read for a token, {target.ops.description}")
-    print("bandwidth:", ", ".join(f"{READ_BYTES / seconds[way] / 1e9:.1f} GB/s by {way}" for way in ways))
+    print(f"bandwidth: {limit / 1e9:.1f} GB/s")
     print(f"plain decoding: {1 / seconds['plain']:.1f} tokens/s, {read / seconds['plain'] / limit:.0%} of the limit")
     print(f"8 verified rows: {seconds['8 rows'] * 1e3:.1f} ms, {seconds['8 rows'] / seconds['1 row']:.2f} times 1 row")
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "dispatch.h"
 #include "operands.h"
 
 using namespace nb::literals;
@@ -25,24 +26,10 @@ float* scratch_floats(Index count) {
   return scratch.data();
 }
 
-const KernelTable* table_for(const std::string& isa) {
-#ifdef FOREDRAFT_X86
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef FOREDRAFT_EMULATE_AVX512
-  const bool avx512 = avx2;
-#else
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
-#endif
-  if (isa == "avx512" && avx512) return &kAvx512;
-  if (isa == "avx2" && avx2) return &kAvx2;
-#endif
-  return isa == "portable" ? &kPortable : nullptr;
-}
-
 class Kernels {
  public:
   Kernels(const std::string& isa, int threads) : table_(table_for(isa)), threads_(threads) {
-    require(table_, "this processor lacks that instruction set");
+    require(table_.has_value(), "this processor lacks that instruction set");
     require(threads > 0 && threads <= kMaxThreads, "the thread count is out of range");
   }
 
@@ -63,6 +50,15 @@ class Kernels {
     table_->gate({values.data(), gates.data(), rows, width, gate_width}, threads_);
   }
 
+  void best(Rows logits, Columns columns, Rows chances) const {
+    const Index rows = extent(logits, 0), width = extent(logits, 1), count = extent(columns, 1);
+    require(extent(columns, 0) == rows && extent(chances, 0) == rows && extent(chances, 1) == count && 0 < count &&
+                count <= width,
+            "each row needs room for between one and all of its columns");
+    nb::gil_scoped_release released;
+    table_->best({logits.data(), columns.data(), chances.data(), rows, width, count}, threads_);
+  }
+
   void add_weighted(Rows sources, const Indices& places, Rows weights, Rows output) const {
     const Index rows = extent(output, 0), terms = extent(weights, 1), width = extent(output, 1);
     require(extent(weights, 0) == rows && length(places) == rows * terms && extent(sources, 1) == width &&
@@ -74,7 +70,7 @@ class Kernels {
 
   void linear(Rows input, const Matrix& matrix, Rows output, bool add) const {
     nb::gil_scoped_release released;
-    table_->linear(normed_product(input, matrix, output, add), threads_);
+    multiply(input, matrix, nullptr, output, add);
   }
 
   void grouped_linear(Rows input, const Matrix& matrix, const Indices& matrices, const Indices& row_starts,
@@ -82,8 +78,8 @@ class Kernels {
     require(divides(row_starts, length(matrices), extent(input, 0)) && all_below(matrices, matrix.count),
             "row_starts must divide the rows among the matrices");
     nb::gil_scoped_release released;
-    table_->grouped_linear(normed_product(input, matrix, output, false),
-                           {matrices.data(), row_starts.data(), length(matrices)}, threads_);
+    const RowGroups groups = {matrices.data(), row_starts.data(), length(matrices)};
+    multiply(input, matrix, &groups, output, false);
   }
 
   void rotate_and_store(Rows qkv, Rows rotation, std::optional<Floats> query_norm, std::optional<Floats> key_norm,
@@ -139,25 +135,25 @@ class Kernels {
   }
 
  private:
-  // Applies the matrix's norm, if it has one, and describes the product that is left to do.
-  LinearArgs normed_product(const Rows& input, const Matrix& matrix, const Rows& output, bool add) const {
+  void multiply(const Rows& input, const Matrix& matrix, const RowGroups* groups, const Rows& output, bool add) const {
     const Index rows = extent(input, 0), depth = extent(input, 1);
-    require(extent(matrix.panels, 2) == 2 * lanes(), "the matrix was packed for another instruction set");
-    require(extent(matrix.panels, 1) == depth && extent(output, 0) == rows && extent(output, 1) == matrix.width,
+    const Multiply kernels[] = {table_->fp32, table_->bf16, table_->bf16_pairs, table_->integers.int8,
+                                table_->integers.int4};
+    const Multiply kernel = kernels[static_cast<int>(matrix.format)];
+    require(kernel && matrix.lanes == lanes(), "the matrix was packed for another instruction set");
+    require(matrix.depth == depth && extent(output, 0) == rows && extent(output, 1) == matrix.width,
             "the product's shapes differ");
     require(!(add && matrix.gated), "a gated product cannot add to its output");
-    const float* source = input.data();
-    if (matrix.norm) {
-      float* normed = scratch_floats(rows * depth);
-      table_->norm({source, matrix.norm->data(), normed, rows, depth, matrix.epsilon}, threads_);
-      source = normed;
-    }
+    const Index num_normed = matrix.norm ? std::max<Index>(rows, threads_) * depth : 0;
+    float* normed = scratch_floats(num_normed + rows * (depth + kGroupSize) / 2);
     const Epilogue epilogue = matrix.gated ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
-    return {source, matrix.panels.data(), matrix.bias ? matrix.bias->data() : nullptr, output.data(), rows, depth,
-            matrix.width, matrix.num_panels, matrix.bf16, epilogue};
+    kernel({input.data(), matrix.panels.data(), matrix.bias ? matrix.bias->data() : nullptr,
+            matrix.norm ? matrix.norm->data() : nullptr, output.data(), normed, normed + num_normed, rows, depth,
+            matrix.width, matrix.num_panels, extent(matrix.panels, 1), matrix.epsilon, epilogue},
+           groups, threads_);
   }
 
-  const KernelTable* table_;
+  std::optional<KernelTable> table_;
   int threads_;
 };
 
@@ -183,12 +179,21 @@ Indices race_rows(Rows scores, TokenIds token_ids, Keys keys) {
 NB_MODULE(_native, module) {
   using namespace foredraft;
   nb::set_leak_warnings(false);  // a model that is still referenced at exit is no leak
-  module.def("supports", [](const std::string& isa) { return table_for(isa) != nullptr; });
+  module.def("supports", [](const std::string& isa) { return table_for(isa).has_value(); });
+  module.def("made_by_intel", made_by_intel);
   module.def("race", race_rows);
+  nb::enum_<Format>(module, "Format")
+      .value("FP32", Format::kFp32)
+      .value("BF16", Format::kBf16)
+      .value("BF16_PAIRS", Format::kBf16Pairs)
+      .value("INT8", Format::kInt8)
+      .value("INT4", Format::kInt4);
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Stored, Index, bool, std::optional<Floats>, std::optional<Floats>, float, Index>(),
-           "panels"_a.noconvert(), "width"_a, "gated"_a, "bias"_a.noconvert().none(), "norm"_a.noconvert().none(),
-           "epsilon"_a, "count"_a = 1);
+      .def(nb::init<Panels, Format, Index, Index, Index, bool, std::optional<Floats>, std::optional<Floats>, float,
+                    Index>(),
+           "panels"_a.noconvert(), "format"_a, "lanes"_a, "depth"_a, "width"_a, "gated"_a = false,
+           "bias"_a.noconvert().none() = nb::none(), "norm"_a.noconvert().none() = nb::none(), "epsilon"_a = 0.0f,
+           "count"_a = 1);
   nb::class_<Cache>(module, "Cache").def(nb::init<Stored, Stored>(), "keys"_a.noconvert(), "values"_a.noconvert());
   nb::class_<Slots>(module, "Slots").def(nb::init<Indices>());
   nb::class_<Views>(module, "Views")
@@ -204,6 +209,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("lanes", &Kernels::lanes)
       .def("norm", &Kernels::norm, "input"_a.noconvert(), "weight"_a.noconvert(), "epsilon"_a, "output"_a.noconvert())
       .def("linear", &Kernels::linear, "input"_a.noconvert(), "matrix"_a, "output"_a.noconvert(), "add"_a)
+      .def("best", &Kernels::best, "logits"_a.noconvert(), "columns"_a.noconvert(), "chances"_a.noconvert())
       .def("gate", &Kernels::gate, "values"_a.noconvert(), "gates"_a.noconvert())
       .def("add_weighted", &Kernels::add_weighted, "sources"_a.noconvert(), "places"_a, "weights"_a.noconvert(),
            "output"_a.noconvert())

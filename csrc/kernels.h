@@ -9,6 +9,7 @@ using Index = std::int64_t;
 
 constexpr Index kPageSize = 32;     // cache slots per page; a multiple of every panel width
 constexpr Index kMaxTileRows = 12;  // the tallest tile of any instruction set
+constexpr Index kGroupSize = 32;    // quantised numbers that share a scale
 constexpr Index kStateColumns = 32;  // in a panel of a recurrent state; a multiple of every vector width
 
 struct Bf16 {
@@ -38,15 +39,31 @@ struct WeightedSumArgs {
   Index rows, terms, width;
 };
 
+struct BestArgs {
+  const float* logits;  // [rows, width]
+  Index* columns;       // [rows, count]
+  float* chances;       // [rows, count]
+  Index rows, width, count;
+};
+
 enum class Epilogue { kStore, kAdd, kGate };
+
+struct InputGroup {
+  std::int8_t values[kGroupSize];
+  float scale;
+  std::int32_t start;  // of a sum: it cancels the 128 that makes a weight unsigned
+};
 
 struct LinearArgs {
   const float* input;  // [rows, depth]
-  const void* panels;  // [num_panels, depth, 2 * lanes]
+  const void* panels;  // [num_panels, panel_bytes], as foredraft/ops/panels.py lays them out
   const float* bias;   // [num_panels, 2 * lanes], or null
+  const float* norm;   // [depth], or null
   float* output;       // [rows, width]
-  Index rows, depth, width, num_panels;
-  bool bf16;
+  float* normed;       // scratch: [the larger of rows and threads, depth]
+  void* converted;     // scratch: a bf16 for each number of the input, and up to a group more in each row
+  Index rows, depth, width, num_panels, panel_bytes;
+  float epsilon;
   Epilogue epilogue;
 };
 
@@ -135,19 +152,29 @@ struct DeltaArgs {
   float epsilon;
 };
 
+using Multiply = void (*)(const LinearArgs&, const RowGroups* or_null, int threads);
+
+struct IntegerProducts {
+  Multiply int8, int4;
+};
+
 struct KernelTable {
   Index lanes, tile_rows;
   void (*norm)(const NormArgs&, int threads);
   void (*gate)(const GateArgs&, int threads);
   void (*add_weighted)(const WeightedSumArgs&, int threads);
-  void (*linear)(const LinearArgs&, int threads);
-  void (*grouped_linear)(const LinearArgs&, const RowGroups&, int threads);
+  Multiply fp32, bf16;
+  Multiply bf16_pairs;  // or null
+  IntegerProducts integers;
   void (*rotate_and_store)(const RotaryArgs&, int threads);
   void (*attend)(const AttentionArgs&, int threads);
   void (*delta_rule)(const DeltaArgs&, int threads);
+  void (*best)(const BestArgs&, int threads);
 };
 
-extern const KernelTable kPortable, kAvx2, kAvx512;
+extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;
+extern const IntegerProducts kAvx512Vnni, kNeonDotprod, kNeonI8mm;
+extern const Multiply kAvx512Bf16;
 
 // The column whose score is highest with its token's noise added. It is the same on every instruction set.
 Index race(const float* scores, const Index* token_ids, Index count, std::uint64_t key);

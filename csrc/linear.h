@@ -1,12 +1,22 @@
-// Matrix product over packed panels, with bias, residual add or SwiGLU applied to the finished sums.
+// What the matrix products share: how threads divide the work, and the bias, residual add or SwiGLU at the end.
+//
+// A Product gives one weight format its meaning:
+//   kConverts           whether it reads its input in another form than fp32 rows
+//   kRows               how many rows it likes to take at a time
+//   row_bytes(depth)    the size of an input row in that form
+//   convert(...)        writes a row in that form
+//   multiply(...)       finishes some rows of one panel
 #pragma once
 
-#include "tile.h"
+#include <omp.h>
+
+#include "norm.h"
 
 namespace foredraft {
 namespace {
 
 constexpr Index kInputBlockBytes = 256 * 1024;  // input rows that stay in L2 while the panels stream past
+constexpr Index kRowsBoundByMemory = 24;
 
 inline void write_columns(const LinearArgs& args, Index row, Index column, Vec values) {
   const Index count = args.width - column;
@@ -26,54 +36,64 @@ inline void finish_row(const LinearArgs& args, Index row, Index panel, Pair sums
   write_columns(args, row, panel * kPanel + kLanes, sums.second);
 }
 
-template <class T>
-void multiply_panel(const LinearArgs& args, Index first_row, Index rows, Index panel) {
-  const Index panel_size = args.depth * kPanel;
-  const T* weights = static_cast<const T*>(args.panels) + panel * panel_size;
-  const Index tiles = divide_up(rows, kTileRows);
-  for (Index tile = 0; tile < tiles; ++tile) {
-    const Index begin = first_row + rows * tile / tiles, end = first_row + rows * (tile + 1) / tiles;
-    // Several tiles share the fetching of the next panel, so that memory is busy during all of them.
-    const Index ahead = tiles == 1 ? kPrefetchBytes : (panel_size + panel_size * tile / tiles) * Index(sizeof(T));
-    const Prefetch prefetch = {reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(weights) + ahead),
-                               divide_up(kCacheLine, tiles)};
-    Pair sums[kTileRows] = {};
-    accumulate(end - begin, args.input + begin * args.depth, args.depth, weights, kPanel, args.depth, prefetch, sums);
-    for (Index row = begin; row < end; ++row) finish_row(args, row, panel, sums[row - begin]);
+// The threads of a running team norm and convert the rows. Returns the input as the product reads it.
+template <class Product>
+const void* prepare_input(const LinearArgs& args) {
+  if (!Product::kConverts && !args.norm) return args.input;
+#pragma omp for schedule(static)
+  for (Index row = 0; row < args.rows; ++row) {
+    const float* source = args.input + row * args.depth;
+    if (args.norm) {
+      float* normed = args.normed + (Product::kConverts ? omp_get_thread_num() : row) * args.depth;
+      norm_row(source, args.norm, normed, args.depth, args.epsilon);
+      source = normed;
+    }
+    if constexpr (Product::kConverts) Product::convert(args, row, source);
   }
+  return Product::kConverts ? args.converted : args.normed;
 }
 
-inline void multiply_share(const LinearArgs& args, Index first_row, Index rows, Index share, Index shares) {
+template <class Product>
+void multiply_share(const LinearArgs& args, const void* input, Index matrix, Index first_row, Index rows, Index share,
+                    Index shares) {
+  const char* panels = static_cast<const char*>(args.panels) + matrix * args.num_panels * args.panel_bytes;
   for (Index panel = args.num_panels * share / shares; panel < args.num_panels * (share + 1) / shares; ++panel)
-    args.bf16 ? multiply_panel<Bf16>(args, first_row, rows, panel) : multiply_panel<float>(args, first_row, rows, panel);
+    Product::multiply(args, input, panels + panel * args.panel_bytes, first_row, rows, panel);
 }
 
 // Threads split panels and rows, never a sum.
-void linear(const LinearArgs& args, int threads) {
-  const Index tiles = divide_up(args.rows, kTileRows);
-  const Index tiles_per_block = larger(4, kInputBlockBytes / (kTileRows * args.depth * Index(sizeof(float))));
+template <class Product>
+void multiply_all_rows(const LinearArgs& args, const void* input, int threads) {
+  const Index tiles = divide_up(args.rows, Product::kRows);
+  const Index tiles_per_block = larger(2, kInputBlockBytes / (Product::kRows * Product::row_bytes(args.depth)));
   const Index blocks = divide_up(tiles, tiles_per_block);
   // A pass bound by memory wants one unbroken stream per thread; one bound by arithmetic wants balance.
-  const Index shares = smaller(args.num_panels, tiles > 2 ? 6 * threads : threads);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  const Index shares = smaller(args.num_panels, args.rows > kRowsBoundByMemory ? 6 * threads : threads);
+#pragma omp for schedule(dynamic) nowait
   for (Index task = 0; task < blocks * shares; ++task) {
-    const Index block = task / shares, share = task % shares;
-    const Index begin = tiles * block / blocks * kTileRows;
-    const Index rows = smaller(args.rows, tiles * (block + 1) / blocks * kTileRows) - begin;
-    multiply_share(args, begin, rows, share, shares);
+    const Index block = task / shares, begin = tiles * block / blocks * Product::kRows;
+    const Index rows = smaller(args.rows, tiles * (block + 1) / blocks * Product::kRows) - begin;
+    multiply_share<Product>(args, input, 0, begin, rows, task % shares, shares);
   }
 }
 
 // Each run of rows meets its own matrix, out of many that lie end to end. Every panel is read once.
-void grouped_linear(const LinearArgs& args, const RowGroups& groups, int threads) {
-  const Index matrix_bytes = args.num_panels * args.depth * kPanel * (args.bf16 ? sizeof(Bf16) : sizeof(float));
+template <class Product>
+void multiply_groups(const LinearArgs& args, const void* input, const RowGroups& groups, int threads) {
   const Index shares = smaller(args.num_panels, threads);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+#pragma omp for schedule(dynamic) nowait
   for (Index task = 0; task < groups.count * shares; ++task) {
-    const Index group = task / shares, begin = groups.row_starts[group];
-    LinearArgs own = args;
-    own.panels = static_cast<const char*>(args.panels) + groups.matrices[group] * matrix_bytes;
-    multiply_share(own, begin, groups.row_starts[group + 1] - begin, task % shares, shares);
+    const Index group = task / shares, begin = groups.row_starts[group], rows = groups.row_starts[group + 1] - begin;
+    multiply_share<Product>(args, input, groups.matrices[group], begin, rows, task % shares, shares);
+  }
+}
+
+template <class Product>
+void linear(const LinearArgs& args, const RowGroups* groups, int threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    const void* input = prepare_input<Product>(args);
+    groups ? multiply_groups<Product>(args, input, *groups, threads) : multiply_all_rows<Product>(args, input, threads);
   }
 }
 

@@ -19,6 +19,8 @@ using Floats = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Numbers = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Stored = nb::ndarray<nb::c_contig, nb::device::cpu>;  // fp32, or the bits of bf16 as int16
+using Panels = nb::ndarray<std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Columns = nb::ndarray<Index, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Indices = std::vector<Index>;
 
 void require(bool condition, const char* message) {
@@ -52,25 +54,38 @@ const float* optional_vector(const std::optional<Floats>& vector, Index size) {
   return vector ? vector->data() : nullptr;
 }
 
+enum class Format { kFp32, kBf16, kBf16Pairs, kInt8, kInt4 };
+
+Index column_bytes(Format format, Index depth) {
+  const Index groups = (depth + kGroupSize - 1) / kGroupSize;
+  const Index sizes[] = {4 * depth, 2 * depth, 2 * (depth + depth % 2), groups * (kGroupSize + 2),
+                         groups * (kGroupSize / 2 + 2)};
+  return sizes[static_cast<int>(format)];
+}
+
 // One matrix, or several of one shape end to end.
 struct Matrix {
-  Matrix(Stored panels_, Index width, bool gated, std::optional<Floats> bias_, std::optional<Floats> norm_,
-         float epsilon, Index count)
-      : panels(panels_), bias(bias_), norm(norm_), width(width), count(count), gated(gated),
-        bf16(holds_bf16(panels)), epsilon(epsilon) {
-    require(panels.ndim() == 3 && panels.size() > 0, "panels must be [panels, depth, columns]");
+  Matrix(Panels panels_, Format format, Index lanes, Index depth, Index width, bool gated, std::optional<Floats> bias_,
+         std::optional<Floats> norm_, float epsilon, Index count)
+      : panels(panels_), bias(bias_), norm(norm_), format(format), lanes(lanes), depth(depth), width(width),
+        count(count), gated(gated), epsilon(epsilon) {
+    require(0 < lanes && lanes <= kPageSize && 0 < depth && depth <= extent(panels, 1) && panels.size() > 0 &&
+                extent(panels, 1) == 2 * lanes * column_bytes(format, depth) &&
+                reinterpret_cast<std::uintptr_t>(panels.data()) % sizeof(float) == 0,
+            "the panels do not fit their format and depth");
     require(count > 0 && extent(panels, 0) % count == 0, "each matrix needs as many panels");
     num_panels = extent(panels, 0) / count;
-    const Index per_panel = extent(panels, 2) / (gated ? 2 : 1), capacity = num_panels * per_panel;
+    const Index per_panel = gated ? lanes : 2 * lanes, capacity = num_panels * per_panel;
     require(width > capacity - per_panel && width <= capacity, "the width does not match the panels");
-    optional_vector(bias, num_panels * extent(panels, 2));
-    optional_vector(norm, extent(panels, 1));
+    optional_vector(bias, num_panels * 2 * lanes);
+    optional_vector(norm, depth);
   }
 
-  Stored panels;
+  Panels panels;
   std::optional<Floats> bias, norm;
-  Index width, count, num_panels;
-  bool gated, bf16;
+  Format format;
+  Index lanes, depth, width, count, num_panels;
+  bool gated;
   float epsilon;
 };
 

@@ -1,27 +1,12 @@
 // Kernels that treat each row alone: RMS norm, gates, the experts' sum, and head norm with rotation and the cache write.
 #pragma once
 
-#include "vector.h"
+#include "norm.h"
 
 namespace foredraft {
 namespace {
 
-constexpr Index kRowsWorthThreads = 16;
-
-inline float sum_squares(const float* input, Index width) {
-  Vec squares = {};
-  Index column = 0;
-  for (; column + kLanes <= width; column += kLanes)
-    squares = multiply_add(load(input + column), load(input + column), squares);
-  float total = sum_lanes(squares);
-  for (; column < width; ++column) total += input[column] * input[column];
-  return total;
-}
-
-inline void norm_row(const float* input, const float* weight, float* output, Index width, float epsilon) {
-  const float scale = 1.0f / __builtin_sqrtf(sum_squares(input, width) / width + epsilon);
-  for (Index column = 0; column < width; ++column) output[column] = input[column] * scale * weight[column];
-}
+constexpr Index kRowsWorthThreads = 48;  // fewer would have the threads write keys to the same cache lines
 
 // An OpenMP region of one thread is not free, so few rows skip it altogether.
 template <class Body>

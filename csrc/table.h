@@ -1,18 +1,21 @@
-// The kernel bodies, compiled once by each isa_*.cpp after it defines Vec, kLanes, kTileRows and multiply_add.
+// The kernel bodies, compiled once by each instruction set, after it defines Vec, kLanes, kTileRows, multiply_add and dot.
 //
 // They stay in an unnamed namespace and use no standard templates. The linker keeps one copy of a shared
 // inline function, and that copy might hold instructions that the processor lacks.
 #pragma once
 
 #include "attention.h"
+#include "best.h"
 #include "delta.h"
-#include "linear.h"
+#include "float_product.h"
+#include "integer_product.h"
 #include "rowwise.h"
 
 namespace foredraft {
 namespace {
 static_assert(kTileRows <= kMaxTileRows && kPageSize % kPanel == 0);
 constexpr KernelTable kTable = {
-    kLanes, kTileRows, norm, gate, add_weighted, linear, grouped_linear, rotate_and_store, attend, delta_rule};
+    kLanes, kTileRows, norm, gate, add_weighted, linear<WidenedProduct<float>>, linear<WidenedProduct<Bf16>>, nullptr,
+    kIntegerProducts, rotate_and_store, attend, delta_rule, best};
 }  // namespace
 }  // namespace foredraft

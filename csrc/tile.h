@@ -12,6 +12,11 @@ struct Prefetch {
   Index step;
 };
 
+template <class T>
+inline Vec add_products(Vec inputs, Vec weights, Vec sums) {
+  return multiply_add(inputs, weights, sums);
+}
+
 // sums[r] += input[r][k] * panel[k], for k in order. No sum mixes with another lane or row, so a result
 // does not depend on the tile's height or on where the row or column sits in it.
 template <int Rows, class T>
@@ -26,8 +31,8 @@ inline __attribute__((always_inline)) void accumulate_rows(const float* input, I
 #pragma GCC unroll 12
     for (int row = 0; row < Rows; ++row) {
       const Vec value = splat(input[row * input_stride + k]);
-      first[row] = multiply_add(value, weights.first, first[row]);
-      second[row] = multiply_add(value, weights.second, second[row]);
+      first[row] = add_products<T>(value, weights.first, first[row]);
+      second[row] = add_products<T>(value, weights.second, second[row]);
     }
   };
   constexpr Index step_bytes = kPanel * sizeof(T);

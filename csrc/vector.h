@@ -10,7 +10,7 @@ using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr Index kPanel = 2 * kLanes;  // columns in a panel
 constexpr Index kCacheLine = 64;
-constexpr Index kPrefetchBytes = 4096;  // enough lines in flight to cover the latency of memory
+constexpr Index kPrefetchBytes = 6144;  // enough lines in flight to cover the latency of memory
 
 inline Index smaller(Index a, Index b) { return a < b ? a : b; }
 inline Index larger(Index a, Index b) { return a > b ? a : b; }

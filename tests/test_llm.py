@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def llm(tiny_llama, tiny_drafter):
-    with LLM(tiny_llama, drafter=tiny_drafter, max_model_len=128) as llm:
+    with LLM(tiny_llama, drafter=tiny_drafter, draft_tokens=3, max_model_len=128) as llm:
         yield llm
         assert llm._engine.scheduler.idle
 
@@ -144,7 +144,7 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
     (expected,) = llm.generate(["abc"], greedy(12))
     for method in ("observe", "propose"):
         with monkeypatch.context() as patch:
-            patch.setattr(llm._engine.drafter, method, interrupt)
+            patch.setattr(llm._engine.drafters[0], method, interrupt)
             with pytest.raises(KeyboardInterrupt):
                 llm.generate(["abc", "de"], greedy(12))
         assert llm._engine.scheduler.pages.num_used == 0

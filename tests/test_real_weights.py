@@ -15,7 +15,7 @@ from foredraft import SamplingParams
 from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.config import DEFAULT_MODEL, EngineConfig
 from foredraft.conversation import with_images
-from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafter
+from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafters
 from foredraft.engine.loading import load
 from foredraft.engine.prompts import encode_conversation, encode_prompts
 from foredraft.models.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def loaded():
 
 
 def run(loaded, num_prompts, max_tokens, draft_tokens, batch_size):
-    engine = engine_with(loaded, loaded.drafter if draft_tokens else None, draft_tokens, max_num_seqs=batch_size)
+    engine = engine_with(loaded, loaded.drafters[0] if draft_tokens else None, draft_tokens, max_num_seqs=batch_size)
     ((_, prompts),) = prompt_sets(["gsm8k"], num_prompts)
     completions = complete(engine, [each.tokens for each in encode_prompts(engine, prompts)], greedy(max_tokens))
     return [completion.token_ids for completion in completions], [completion.steps for completion in completions]
@@ -76,7 +76,7 @@ def test_resident_memory_is_the_weights_the_pages_and_at_most_600_mb():
 
 def with_drafter(loaded, drafter, **options):
     config = replace(loaded.config, drafter=drafter, **options)
-    return replace(loaded, config=config).with_drafter(select_drafter(config, None, loaded.target.spec))
+    return replace(loaded, config=config).with_drafters(select_drafters(config, None, loaded.target.spec))
 
 
 def assert_seeded_output_is_plain(loaded, drafters):
@@ -94,7 +94,7 @@ def assert_seeded_output_is_plain(loaded, drafters):
 
     plain = run_all(engine_with(loaded, max_num_seqs=1))
     for name in drafters:
-        drafter = with_drafter(loaded, name).drafter
+        drafter = with_drafter(loaded, name).drafters[0]
         assert [run_all(engine_with(loaded, drafter, 3, max_num_seqs=size)) for size in (1, 3)] == [plain, plain]
 
 
@@ -156,7 +156,7 @@ def test_on_an_mrope_twin_the_accept_length_holds_up_after_an_image(loaded, tmp_
     ((_, prompts),) = prompt_sets(["gsm8k"], 16)
 
     def accept_length(images):
-        engine = engine_with(twin, twin.drafter, 5)
+        engine = engine_with(twin, twin.drafters[0], 5)
         encoded = [encode_conversation(engine, [with_images(prompt.messages[0], images)]) for prompt in prompts]
         replies = [engine.submit(prompt.tokens, greedy(96), prompt.see()) for prompt in encoded]
         drain(engine)

@@ -41,7 +41,8 @@ class Draft:
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
     probabilities: Sequence[NDArray[np.float32]] | None = None  # what each was drawn from; None for certain guesses
-    predicted: bool = False  # whether it came from the request's own prediction
+    chances: Sequence[float] = ()  # for a planner: how likely its source holds each to be right, if its parent is
+    predicted: Sequence[int] = ()  # the nodes that the request's own prediction has
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Draft":
@@ -53,6 +54,17 @@ class Draft:
         for node, parent in enumerate(self.parents):
             depths[node] = depths[parent] + 1
         return max(depths.values())
+
+    def first_branch(self, node: int = CONTEXT) -> list[int]:
+        """The tokens after a node, by first children."""
+        tokens = []
+        for child in range(node + 1, len(self.tokens)):
+            if self.parents[child] == node:
+                tokens.append(self.tokens[node := child])
+        return tokens
+
+    def num_right(self, tokens: Sequence[int]) -> int:
+        return num_matching(self.first_branch(), tokens)
 
 
 @dataclass(frozen=True, slots=True)

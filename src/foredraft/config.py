@@ -14,6 +14,7 @@ DEFAULT_MAX_IMAGES = 16
 DEFAULT_MAX_IMAGE_PIXELS = 64 << 20
 MOST_IMAGE_PIXELS = 178_956_970  # Pillow opens nothing larger
 MAX_THREADS = 1024
+PRECISION_CHOICES = ("auto", "fp32", "bf16", "int8", "int4")
 
 Name = str | os.PathLike[str]
 
@@ -65,8 +66,8 @@ class EngineConfig:
         _check_name("model", self.model)
         check_choice("draft_rope", self.draft_rope, ["auto", "split-half", "interleaved"])
         check_choice("verify", self.verify, ["coupled", "rejection"])
-        check_choice("weights", self.weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
-        check_choice("draft_weights", self.draft_weights, ["auto", "fp32", "bf16"], ["int8", "int4"])
+        check_choice("weights", self.weights, PRECISION_CHOICES)
+        check_choice("draft_weights", self.draft_weights, PRECISION_CHOICES)
         check_choice("backend", self.backend, ["auto", "cpu", "torch"], ["cuda"])
         for option in ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "max_images"):
             check_count(option, getattr(self, option))
@@ -83,18 +84,30 @@ class EngineConfig:
         self._check_drafting()
 
     @property
-    def drafter_name(self) -> Name:
+    def drafter_names(self) -> list[Name]:
         """A `str` may be a keyword such as "auto". A path object is always a folder."""
         if self.drafter is None:
-            return "none"
+            return ["none"]
         if isinstance(self.drafter, str) or not isinstance(self.drafter, Sequence):
-            return self.drafter
-        if len(self.drafter) > 1:
-            raise not_supported_yet("merging several drafters (a repeated --drafter)", "name one")
-        return self.drafter[0] if self.drafter else "none"
+            return [self.drafter]
+        return list(self.drafter) or ["none"]
+
+    @property
+    def planned(self) -> bool:
+        """The ratio rule's tokens depend on the draft's length, so it always has a fixed chain."""
+        return self.draft_tokens == "auto" and self.verify == "coupled"
 
     def _check_drafting(self) -> None:
-        _check_name("drafter", self.drafter_name)
+        names = self.drafter_names
+        for name in names:
+            _check_name("drafter", name)
+        if len(names) > 1:
+            if keyword := next((name for name in names if name in ("auto", "none")), None):
+                raise OptionError(f"--drafter {keyword} cannot be merged with others; name each drafter that you want")
+            if len(set(names)) < len(names):
+                raise OptionError("a --drafter is named twice; name each once")
+            if self.verify == "rejection":
+                raise OptionError("--verify rejection takes one chain, so one --drafter; or use --verify coupled")
         if self.draft_tokens != "auto":
             check_count("draft_tokens", self.draft_tokens)
 

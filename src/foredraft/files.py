@@ -2,15 +2,19 @@
 
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path to write, which takes the place of `path` if the block ends well."""
-    temporary = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, *, contended: bool = False) -> Iterator[Path]:
+    """Yields a temporary path to write, which takes the place of `path` if the block ends well.
+
+    Unless other processes may write the file too, the temporary name is fixed, so that kills leave no growing litter.
+    """
+    temporary = path.with_name(f".{path.name}{f'.{uuid.uuid4().hex}' if contended else ''}.partial")
     try:
         temporary.touch()
         usual_mode = temporary.stat().st_mode  # safetensors makes its files private

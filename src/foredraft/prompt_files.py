@@ -1,22 +1,26 @@
-"""Files of prompts: JSON Lines, or plain text with a prompt on each line."""
+"""Files of prompts: JSON records as data sets have them, or plain text with a prompt on each line."""
 
-import codecs
-import json
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from foredraft.conversation import Conversation, Dialogue, refuse_stray_images
 from foredraft.errors import PromptError, blaming
+from foredraft.json_records import json_records
+from foredraft.text_files import numbered_lines, read_chunks
 
-_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\n\s*")')
+_RECORD_KEYS = ("messages", "conversations", "instruction", "prompt")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+}
 
 
 @dataclass(frozen=True)
@@ -46,57 +50,90 @@ def read_prompt_files(paths: Iterable[Path], limit: int | None = None) -> list[P
 
 
 def read_prompts(path: Path, limit: int | None = None, first_index: int = 0) -> list[Prompt]:
-    """A file is JSON Lines if its name or its first characters say so. Blank lines are skipped."""
+    return list(itertools.islice(stream_prompts(path, first_index), limit))
+
+
+def stream_prompts(path: Path, first_index: int = 0) -> Iterator[Prompt]:
+    """A file is JSON if its name or its first characters say so. Blank lines are skipped."""
+    index = first_index
     try:
-        text = decode_text(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            for line, record in _records(path, read_chunks(file, str(path))):
+                with blaming(origin := f"{path}, line {line}"):
+                    prompt = _prompt_of(record, index, origin)
+                yield prompt
+                index += 1
     except OSError as error:
         raise PromptError(f"the prompts file {path} cannot be read: {error.strerror}") from error
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text) is not None
-    prompts: list[Prompt] = []
-    # str.splitlines would also split at separators such as U+2028, which JSON strings may hold.
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        line = line.removeprefix("\ufeff")  # files joined with cat keep their byte order marks
-        if len(prompts) == limit:
-            break
-        if line.strip():
-            origin = f"{path}, line {number}"
-            with blaming(origin):
-                prompts.append((_parse_json if is_json else Prompt.of_text)(first_index + len(prompts), line, origin))
-    if not prompts:
+    if index == first_index:
         raise PromptError(f"{path} holds no prompts; put one on each line")
-    return prompts
 
 
-def decode_text(content: bytes, source: str) -> str:
-    """UTF-8, unless a byte order mark says otherwise."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), "utf-8")
-    try:
-        text = content.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise PromptError(f"{source}, line {line}: this is not {encoding.upper()} text; save it as UTF-8") from error
-    if "\0" in text:
-        raise PromptError(f"{source} holds zero bytes, so it is not UTF-8 text; save it as UTF-8")
-    return text
+def _records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[int, object]]:
+    beginning = next(chunks)
+    chunks = itertools.chain([beginning], chunks)
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _JSON_START.match(beginning):
+        return json_records(chunks, str(path))
+    lines = ((number, line.removeprefix("\ufeff")) for number, line in numbered_lines(chunks))
+    return ((number, line) for number, line in lines if line.strip())
 
 
-def _parse_json(index: int, line: str, origin: str) -> Prompt:
-    try:
-        record = json.loads(line.strip())
-    except (ValueError, RecursionError) as error:
-        reason = (
-            f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large or deep"
-        )
-        raise PromptError(f"this is not valid JSON ({reason}); put one whole object on each line") from error
-    if not isinstance(record, Mapping) or ("messages" in record) == ("prompt" in record):
-        raise PromptError('each line must be an object with either "messages" or "prompt"')
+def _prompt_of(record: object, index: int, origin: str) -> Prompt:
+    if isinstance(record, str):
+        return Prompt.of_text(index, record, origin)
+    kind = (
+        next((key for key in _RECORD_KEYS if record.get(key) is not None), None)
+        if isinstance(record, Mapping)
+        else None
+    )
+    if kind is None or not isinstance(record, Mapping):
+        raise PromptError('a record must be an object with "messages" or "prompt", "conversations" or "instruction"')
     refuse_stray_images(record, "this line")
     id = index if record.get("id") is None else record["id"]
     if type(id) not in (str, int):
         raise PromptError('"id" must be a string or a whole number')
-    if "messages" in record:
-        Dialogue.of(record["messages"])
-        return Prompt(id, record["messages"], origin)
-    if not isinstance(record["prompt"], str):
-        raise PromptError('"prompt" must be a string')
-    return Prompt.of_text(id, record["prompt"], origin)
+    if kind == "messages":
+        messages = record[kind]
+    elif kind == "conversations":
+        messages = _sharegpt_messages(record[kind])
+    else:
+        parts = [_text(record, kind), _text(record, "input") if kind == "instruction" else ""]
+        messages = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+    if isinstance(messages, list) and messages:
+        messages = _with_system(_unanswered(messages), _text(record, "system"))
+    Dialogue.of(messages)
+    return Prompt(id, messages, origin)
+
+
+def _text(record: Mapping[str, Any], key: str) -> str:
+    if not isinstance(text := "" if record.get(key) is None else record[key], str):
+        raise PromptError(f'"{key}" must be a string')
+    return text
+
+
+def _sharegpt_messages(turns: object) -> list[Any]:
+    if not isinstance(turns, list):
+        raise PromptError('"conversations" must be a list of {"from": ..., "value": ...}')
+    messages = []
+    for number, turn in enumerate(turns, 1):
+        match turn:
+            case {"from": str(speaker), "value": str(text)}:
+                messages.append({"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), "content": text})
+            case {"role": _}:
+                messages.append(turn)
+            case _:
+                raise PromptError(f'turn {number} of "conversations" needs a "from" and a "value"')
+    return messages
+
+
+def _unanswered(messages: list[Any]) -> list[Any]:
+    """A data set's last answer is left out, since the target is to give its own."""
+    end = len(messages)
+    while end > 1 and isinstance(messages[end - 1], Mapping) and messages[end - 1].get("role") == "assistant":
+        end -= 1
+    return messages[:end]
+
+
+def _with_system(messages: list[Any], system: str) -> list[Any]:
+    has_one = isinstance(messages[0], Mapping) and messages[0].get("role") == "system"
+    return [{"role": "system", "content": system}, *messages] if system and not has_one else messages

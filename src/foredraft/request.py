@@ -153,6 +153,7 @@ class Request:
     max_draft_tokens: int = 0
     timeline: Timeline = TEXT_ONLY
     reuses_prefix: bool = True
+    drafts_vary: bool = False  # whether a planner sizes its drafts, from the rows and pages that a pass has to spare
     num_cached: int = 0
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)

@@ -45,7 +45,10 @@ def test_a_race_measures_a_drafter_of_known_accept_length(tiny_llama, concurrenc
     loaded, params = loaded_target(tiny_llama), greedy(13, ignore_eos=True)
     prompts = [tiny.random_tokens(9, seed) for seed in range(3)]
     sequences = [p + c.token_ids for p, c in zip(prompts, complete(engine_with(loaded), prompts, params), strict=True)]
-    race, shares = Race(replace(loaded, drafter=OracleDrafter(sequences, wrong_at(2)), draft_tokens=4), params), []
+    race, shares = (
+        Race(replace(loaded, drafters=[OracleDrafter(sequences, wrong_at(2))], draft_tokens=4, planned=False), params),
+        [],
+    )
     result = race.run("set", list(map(EncodedPrompt, prompts)), concurrency, shares.append)
     assert (result.accept_length, result.acceptance_by_position, result.tokens_equal) == (3, [1, 1, 0, 0], True)
     assert result.plain.tokens == result.drafted.tokens == 13 * (9 if concurrency == 7 else 3)

@@ -62,6 +62,20 @@ def test_bench_prints_a_column_for_each_concurrency(foredraft, pair, tmp_path):
     assert "100%" in outcome.err
 
 
+def test_bench_shows_where_a_step_goes_and_draws_a_plot(foredraft, pair, tmp_path):
+    (tmp_path / "$a_b$.txt").write_text("one\ntwo\n")
+    options = ["--prompts", tmp_path / "$a_b$.txt", "--max-tokens", 12, "--plot", tmp_path / "plot.SVG", "--json"]
+    report = json.loads(foredraft("bench", *pair, *options).out)
+    (result,) = report["results"]
+    plain, drafted = result["plain"], result["drafted"]["step"]
+    assert (report["draft_tokens"], plain["step"]["rows"]) == ("auto", 1)
+    assert list(drafted["milliseconds"]) == ["draft", "target", "sampling", "python"]
+    assert min(drafted["milliseconds"].values()) > 0
+    assert 0 < sum(plain["step"]["milliseconds"].values()) * (plain["tokens"] - 2) < 1000 * plain["seconds"]
+    assert 0 < drafted["bandwidth_share"] < 1
+    assert ">$a_b$<" in (tmp_path / "plot.SVG").read_text()
+
+
 def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_llama, tmp_path):
     (tmp_path / "p").write_text("one\ntwo\n")
     options = ["--model", tiny_llama, "--drafter", "none", "--prompts", tmp_path / "p", "--limit", 1, "--max-tokens", 4]
@@ -72,15 +86,8 @@ def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_lla
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("generate hi --drafter a --drafter b", "repeated --drafter"),
-        ("generate hi --weights int8", "--weights int8"),
-        ("generate hi --draft-weights int4", "--draft-weights int4"),
         ("chat --backend cuda", "--backend cuda"),
         ("chat --tensor-parallel-size 2", "--tensor-parallel-size 2"),
-        ("bench --plot a.png", "--plot"),
-        ("train --method dspark", "--method dspark"),
-        ("train --init x", "--init"),
-        ("train --format speculators", "--format speculators"),
         ("serve some/model --replicas 2", "--replicas"),
         ("serve --ray-address auto", "--ray-address"),
     ],
@@ -100,7 +107,7 @@ def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
         (["generate", "a", "--limit", "1"], "--limit"),
         (["generate", "a", "--max-tokens", "many"], "--max-tokens"),
         (["generate", "a", "--draft-tokens", "0"], "--draft-tokens"),
-        (["generate", "a", "--max-num-batched-tokens", "1"], "--max-num-batched-tokens"),
+        (["generate", "a", "--max-num-batched-tokens", "3", "--draft-tokens", "3"], "--max-num-batched-tokens"),
         (["generate", "a", "--logit-bias", "5"], "--logit-bias"),
         (["doctor", "--verify", "rejection"], "--verify"),
         (["generate", "a", "--threads", "0"], "--threads"),
@@ -109,6 +116,9 @@ def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
         (["generate", "x" * 300], "it has 307 tokens"),
         (["generate", "a", "--model", "/no/such\n\x1b[2Jfolder"], r"\x1b[2Jfolder does not exist"),
         (["generate", "a", "--model", REAL_CONFIGS / "Qwen3-8B"], "does not fit"),
+        (["bench", "--plot", "a.bmp"], "--plot"),
+        (["bench", "--plot", "/no/such/a.png"], "a folder that exists"),
+        (["doctor", "--drafter", "ngram"], "one drafter at a time"),
         (["bench", "--concurrency", "1,,2"], "--concurrency"),
         (["bench", "--concurrency", "4", "--max-num-seqs", "2"], "--max-num-seqs"),
     ],

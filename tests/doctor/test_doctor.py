@@ -8,7 +8,7 @@ from foredraft.doctor import examination
 from foredraft.doctor.examination import compare, examine
 from foredraft.doctor.suspects import suspects
 from foredraft.drafters.formats import DrafterConfig
-from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafter
+from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafters
 from foredraft.engine.loading import load, load_target
 from foredraft.engine.probe import PROMPTS, Acceptance, Probe
 from foredraft.engine.prompts import encode_conversation
@@ -45,13 +45,13 @@ def test_a_replay_gives_the_accept_length_that_the_engine_gets(tiny_llama, tiny_
         own = load_file(drafter / "model.safetensors")["lm_head.weight"]
         own[4:] = 0
         drafter = tiny.edited_copy(drafter, tmp_path / "drafter", tensors={"lm_head.weight": own})
-    loaded = load(EngineConfig(model=model, drafter=drafter))
+    loaded = load(EngineConfig(model=model, drafter=drafter, draft_tokens=3))
     engine = loaded.engine()
     prompts = [encode_conversation(engine, [{"role": "user", "content": text}]).tokens[-128:] for text in PROMPTS[:6]]
     completions = complete(engine, prompts, greedy(30))
     served = sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
-    probe = Probe(loaded.target, loaded.tokenizer, loaded.limits(), loaded.drafter.taps, 6, 30)
-    assert probe.measure(loaded.drafter, 3).accept_length == served > 1.03
+    probe = Probe(loaded.target, loaded.tokenizer, loaded.limits(), loaded.drafters[0].taps, 6, 30)
+    assert probe.measure(loaded.drafters[0], 3).accept_length == served > 1.03
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_replay_gives_the_accept_length_that_the_engine_gets(tiny_llama, tiny_
 def test_every_suspect_is_a_real_change_named_in_the_checkpoints_own_terms(
     tiny_llama, tiny_drafter, tiny_family, method, fixes
 ):
-    loaded, selected = load_target(EngineConfig(model=tiny_llama, drafter=tiny_family.get(method, tiny_drafter)))
+    loaded, (selected,) = load_target(EngineConfig(model=tiny_llama, drafter=tiny_family.get(method, tiny_drafter)))
     found = list(suspects(selected.features, "split-half", loaded.target.spec))
     assert all(any(fix in suspect.fix for suspect in found) for fix in fixes)
 
@@ -79,7 +79,7 @@ def test_every_suspect_is_a_real_change_named_in_the_checkpoints_own_terms(
 def test_fixes_follow_nested_keys_and_mixed_layers(tiny_llama, tmp_path):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
     folder = tiny.save_drafter(tmp_path, tiny.drafter({"is_neox_style": False}, is_causal=False, **layers))
-    loaded, selected = load_target(EngineConfig(model=tiny_llama, drafter=folder))
+    loaded, (selected,) = load_target(EngineConfig(model=tiny_llama, drafter=folder))
     found = {suspect.value: suspect for suspect in suspects(selected.features, "interleaved", loaded.target.spec)}
     assert "set dflash_config.is_neox_style to true" in found["split-half"].fix
     assert [mask.causal for mask in found["causal in sliding layers"].drafter.spec.stack.masks] == [True, False]
@@ -148,7 +148,7 @@ def shared_probe(default_target):
 )
 def test_a_planted_mistake_is_named(default_target, shared_probe, tmp_path, key, wrong, named):
     fields = DrafterConfig.recognise("", Checkpoint(BUNDLED_FOLDER).config).with_key(key, wrong).fields
-    selected = select_drafter(
+    (selected,) = select_drafters(
         EngineConfig(drafter=tiny.edited_copy(BUNDLED_FOLDER, tmp_path, fields)), None, default_target.target.spec
     )
-    assert named in examine(default_target.with_drafter(selected), selected, lambda share: None).fault
+    assert named in examine(default_target.with_drafters([selected]), selected, lambda share: None).fault

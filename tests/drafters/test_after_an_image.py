@@ -1,5 +1,7 @@
 """After an image, MTP keeps the target's positions and DFlash counts tokens. Each control swaps the two numbers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ def proposals(loaded):
     prompt, params = encode_conversation(plain, vision.CONVERSATION), greedy(16, ignore_eos=True)
     reply = plain.submit(prompt.tokens, params, prompt.see())
     drain(plain)
-    spy = Spy(loaded.drafter, [reply.request.tokens])
+    spy = Spy(loaded.drafters[0], [reply.request.tokens])
     engine = engine_with(loaded, spy, DRAFT_TOKENS, max_num_batched_tokens=23)
     engine.submit(prompt.tokens, params, prompt.see())
     drain(engine)
@@ -62,11 +64,11 @@ def with_dflash(folder):
 @torch.no_grad()
 def test_proposals_match_the_reference_unless_the_numbers_are_swapped(tmp_path, monkeypatch, pair):
     config, expected = pair(tmp_path)
-    loaded = load(config)
+    loaded = load(replace(config, draft_weights="fp32"))
 
     def errors():
         return [(logits - expected(known, drafted)).abs().max() for known, logits, drafted in proposals(loaded)]
 
     assert max(errors()) < 5e-4
-    swap_positions_and_indices(monkeypatch, loaded.drafter)
+    swap_positions_and_indices(monkeypatch, loaded.drafters[0])
     assert min(errors()) > 0.02

@@ -119,9 +119,9 @@ def test_blocks_of_16_get_the_same_proposals_and_accept_length_at_any_batch_size
     plain = [completion.token_ids for completion in complete(engine_with(loaded), prompts, params)]
     runs = []
     for batch_size in (1, 4, 8, 16, 32):
-        spy = Logging(loaded.drafter)
+        spy = Logging(loaded.drafters[0])
         config = replace(loaded.config, max_num_seqs=batch_size)
-        completions = complete(replace(loaded, config=config, drafter=spy).engine(), prompts, params)
+        completions = complete(replace(loaded, config=config, drafters=[spy]).engine(), prompts, params)
         assert max(spy.batch_sizes) == batch_size
         assert [completion.token_ids for completion in completions] == plain
         runs.append((sorted(spy.records), [completion.accept_length for completion in completions]))

@@ -30,13 +30,13 @@ def test_proposals_match_a_head_of_transformers_layers(tmp_path, kind, backend):
 
 def test_auto_picks_the_head_only_if_its_tensors_are_there(tmp_path, tiny_llama):
     folder, _, head = saved(tmp_path / "whole")
-    assert load(EngineConfig(model=folder)).drafter_name == "mtp"
+    assert load(EngineConfig(model=folder)).drafter_name == "mtp + ngram"
     headless = tiny.edited_copy(folder, tmp_path / "headless", tensors=dict.fromkeys(head.tensors()))
-    assert load(EngineConfig(model=headless)).drafter is None
+    assert load(EngineConfig(model=headless)).drafter_name == "ngram"
     for model in (headless, tiny_llama):
         with pytest.raises(ForedraftError, match="has no MTP head"):
             LLM(model, drafter="mtp")
-    with pytest.raises(ForedraftError, match="--draft-rope cannot be used with the MTP head"):
+    with pytest.raises(ForedraftError, match="--draft-rope cannot be used with --drafter mtp"):
         LLM(folder, draft_rope="interleaved")
 
 
@@ -48,7 +48,7 @@ def test_a_missing_tensor_is_named_and_does_not_stop_plain_decoding(tmp_path):
 
 
 def test_seeded_output_is_plain_decodings(tmp_path):
-    llm = LLM(saved(tmp_path)[0])
+    llm = LLM(saved(tmp_path)[0], draft_tokens=3)
     drafted, plain = llm.generate(
         ["abc"] * 2,
         [SamplingParams(temperature=3, seed=1, max_tokens=60, ignore_eos=True, speculate=on) for on in (True, False)],

@@ -5,18 +5,18 @@ import torch
 
 from foredraft import LLM, ForedraftError
 from foredraft.config import EngineConfig
-from foredraft.drafters.selection import select_drafter
+from foredraft.drafters.selection import select_drafters
 from foredraft.layers.shapes import Mask
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from tests.support import tiny
-from tests.support.engines import REAL_CONFIGS, greedy
+from tests.support.engines import REAL_CONFIGS
 
 
 def select(target, drafter, **options):
-    return select_drafter(
+    return select_drafters(
         EngineConfig(drafter=drafter, **options), Checkpoint(target), TargetSpec.read(Checkpoint(target))
-    )
+    )[0]
 
 
 def nested(**keys):
@@ -31,7 +31,7 @@ def real_spec(name, hidden_size=4096, num_layers=36, vocab_size=151936):
     """Read against a target of the sizes that it was made for."""
     target = TargetSpec.read(Checkpoint(REAL_CONFIGS / "Qwen3-8B"))
     stack = replace(target.stack, hidden_size=hidden_size, masks=(Mask(),) * num_layers)
-    selected = select_drafter(
+    (selected,) = select_drafters(
         EngineConfig(drafter=REAL_CONFIGS / name), None, replace(target, stack=stack, vocab_size=vocab_size)
     )
     return selected.method, selected.features.spec
@@ -153,17 +153,25 @@ def test_use_swa_windows_every_layer(tiny_llama, tiny_drafter, tmp_path):
     assert spec_of(tiny_llama, drafter).stack.masks == (Mask(causal=False, window=7),) * 2
 
 
-def test_auto_decodes_plainly_where_the_bundled_drafter_does_not_fit(tiny_llama, caplog):
-    assert LLM(tiny_llama).generate(["hi"], greedy(9, ignore_eos=True))[0].steps == 8
+def test_auto_only_looks_up_where_the_bundled_drafter_does_not_fit(tiny_llama, caplog):
+    assert select(tiny_llama, "auto").method == "ngram"
     assert "no bundled drafter fits" in caplog.text
     with pytest.raises(ForedraftError, match="does not fit"):
         LLM(tiny_llama, drafter="bundled")
 
 
-@pytest.mark.parametrize("drafter", ["auto", "none"])
-def test_a_draft_length_is_refused_when_nothing_would_draft(tiny_llama, drafter):
-    with pytest.raises(ForedraftError, match="--draft-tokens"):
-        LLM(tiny_llama, drafter=drafter, draft_tokens=4)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"drafter": "none", "draft_tokens": 4}, "--draft-tokens cannot be used"),
+        ({"drafter": ["ngram", "auto"]}, "--drafter auto cannot be merged"),
+        ({"drafter": ["ngram", "ngram"]}, "named twice"),
+        ({"drafter": ["ngram", "mtp"], "verify": "rejection"}, "one --drafter"),
+    ],
+)
+def test_options_that_could_not_be_honoured_are_refused(tiny_llama, options, message):
+    with pytest.raises(ForedraftError, match=message):
+        LLM(tiny_llama, **options)
 
 
 def test_drafting_past_the_trained_block_is_honoured_with_a_warning(tiny_llama, tiny_drafter, caplog):

@@ -46,7 +46,8 @@ def test_a_small_model_drafts_what_transformers_gives(tiny_llama, tmp_path, same
 def test_the_target_as_its_own_drafter_is_always_right_under_every_option(tiny_llama, verify):
     options = {"top_k": 50, "top_p": 0.9, "frequency_penalty": 1.0, "repetition_penalty": 1.3, "logit_bias": {7: 2.0}}
     params = [SamplingParams(seed=seed, max_tokens=1 + 5 * seed, ignore_eos=True, **options) for seed in range(1, 6)]
-    completions = LLM(tiny_llama, drafter=tiny_llama, draft_tokens=4, verify=verify).generate(["abc"] * 5, params)
+    llm = LLM(tiny_llama, drafter=tiny_llama, draft_tokens=4, draft_weights="fp32", verify=verify)
+    completions = llm.generate(["abc"] * 5, params)
     assert [completion.accept_length for completion in completions] == [5] * 5
 
 
@@ -73,5 +74,5 @@ def test_another_vocabulary_is_refused(tiny_llama, tmp_path):
 def test_options_that_need_weights_are_refused(tiny_llama):
     with pytest.raises(ForedraftError, match="--draft-weights cannot be used with --drafter ngram"):
         LLM(tiny_llama, drafter="ngram", draft_weights="fp32")
-    with pytest.raises(ForedraftError, match="--draft-rope cannot be used with a language model"):
+    with pytest.raises(ForedraftError, match=r"--draft-rope cannot be used with .* a language model"):
         LLM(tiny_llama, drafter=tiny_llama, draft_rope="interleaved")

@@ -103,7 +103,9 @@ def test_a_hybrid_drafts_as_transformers_would_after_any_rejection(tiny_llama, t
 
 
 def test_a_hybrid_that_drafts_for_itself_is_always_right(hybrid):
-    engine = load(EngineConfig(model=hybrid, drafter=hybrid, draft_tokens=4, max_num_seqs=2)).engine()
+    engine = load(
+        EngineConfig(model=hybrid, drafter=hybrid, draft_tokens=4, draft_weights="fp32", max_num_seqs=2)
+    ).engine()
     prompts, params = [PROMPT, PROMPT[:1], PROMPT[3:]], greedy(21, ignore_eos=True)
     plain = [complete(engine_with(loaded_target(hybrid)), [prompt], params)[0].token_ids for prompt in prompts]
     assert [(each.token_ids, each.steps) for each in complete(engine, prompts, params)] == [(ids, 4) for ids in plain]

@@ -31,7 +31,7 @@ def mixed_run(engine):
 def test_coupled_gives_plain_decodings_tokens_alone_and_in_a_mixed_batch(tiny_llama, tiny_family, method):
     loaded = load(EngineConfig(model=tiny_llama, drafter=tiny_family[method]))
     plain, _ = mixed_run(engine_with(loaded, max_num_seqs=1))
-    alone, together = (mixed_run(engine_with(loaded, loaded.drafter, 4, max_num_seqs=size)) for size in (1, 5))
+    alone, together = (mixed_run(engine_with(loaded, loaded.drafters[0], 4, max_num_seqs=size)) for size in (1, 5))
     assert alone == together
     assert alone[0] == plain
     assert alone[1] > 0
@@ -40,7 +40,7 @@ def test_coupled_gives_plain_decodings_tokens_alone_and_in_a_mixed_batch(tiny_ll
 @pytest.mark.parametrize("method", families.METHODS)
 def test_a_seed_repeats_under_rejection_in_any_batch(tiny_llama, tiny_family, method):
     loaded = load(EngineConfig(model=tiny_llama, drafter=tiny_family[method], verify="rejection"))
-    alone, together = (mixed_run(engine_with(loaded, loaded.drafter, 4, max_num_seqs=size)) for size in (1, 5))
+    alone, together = (mixed_run(engine_with(loaded, loaded.drafters[0], 4, max_num_seqs=size)) for size in (1, 5))
     plain, _ = mixed_run(engine_with(loaded))
     assert alone == together
     assert alone[0][3:] == plain[3:]  # neither undrafted nor greedy decoding has a ratio to take
@@ -117,10 +117,10 @@ def test_a_windowed_drafter_holds_and_budgets_only_its_window(tiny_llama, tmp_pa
     windows = {"use_sliding_window": True, "sliding_window": 20, "layer_types": ["sliding_attention"] * 2}
     folder = tiny.save_drafter(tmp_path, tiny.drafter(**windows))
     loaded = load(EngineConfig(model=tiny_llama, drafter=folder, max_num_seqs=1, max_num_batched_tokens=12))
-    budget = 8 * loaded.target.cache_shape.page_bytes + 3 * loaded.drafter.cache_shape.page_bytes
-    engine = engine_with(loaded, loaded.drafter, 3, kv_cache_memory_bytes=budget, max_model_len=256)
+    budget = 8 * loaded.target.cache_shape.page_bytes + 3 * loaded.drafters[0].cache_shape.page_bytes
+    engine = engine_with(loaded, loaded.drafters[0], 3, kv_cache_memory_bytes=budget, max_model_len=256)
     reply, most = engine.submit(tiny.random_tokens(150, 0), greedy(None, ignore_eos=True)), 0
     while not reply.finish_reason:
         engine.step()
-        most = max(most, int(engine.drafting.cache.kv.keys[0].flatten(1).any(1).sum()))
+        most = max(most, int(engine.drafting.followers[0].cache.kv.keys[0].flatten(1).any(1).sum()))
     assert (len(reply.request.tokens), most) == (256, 2)

@@ -80,6 +80,34 @@ def test_every_request_finishes_within_every_limit_and_reads_only_its_own_past(
     assert scheduler.pages.num_used == 0
 
 
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(st.integers(1, 60), st.integers(1, 60)), min_size=1, max_size=8),
+    st.integers(4, 12),
+    st.integers(1, 40),
+    st.randoms(use_true_random=True),
+)
+def test_trees_get_only_the_rows_and_pages_that_are_spare(sizes, num_pages, max_rows, random):
+    scheduler, live = scheduler_of(num_pages, 6, max_rows), [request(id, *size, 63) for id, size in enumerate(sizes)]
+    for each in live:
+        each.drafts_vary = True
+        scheduler.add(each)
+    while live:
+        scheduled = scheduler.schedule()
+        spare_rows = max_rows - sum(work.num_tokens for work in scheduled)
+        assert scheduled
+        for work in scheduled:
+            each = work.request
+            assert 0 <= work.max_depth <= work.max_draft_tokens <= spare_rows
+            assert each.num_cached + work.num_rows <= len(each.pages) * PAGE_SIZE
+            advance(scheduler, work, random.randint(0, work.max_depth))
+            assert len(each.tokens) <= each.max_length
+            if len(each.tokens) == each.max_length:
+                scheduler.remove(each)
+                live.remove(each)
+    assert scheduler.pages.num_used == 0
+
+
 def passes(scheduler, count):
     found = []
     for _ in range(count):

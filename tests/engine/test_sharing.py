@@ -52,8 +52,8 @@ def test_a_warm_request_gets_a_cold_ones_proposals(pairs, name):
     first, branch = STORY[:170], STORY[:100] + STORY[:30]
     follow_up = first + complete(engine_with(loaded), [first], params)[0].token_ids + [1, 2]
     prompts = [first, first, branch, first, STORY[:100] + [5] * 9, follow_up]
-    cold = [traced(engine_with(loaded, loaded.drafter, 4), prompt, params) for prompt in prompts]
-    engine = engine_with(loaded, loaded.drafter, 4, prefix_cache_bytes=MUCH)
+    cold = [traced(engine_with(loaded, loaded.drafters[0], 4), prompt, params) for prompt in prompts]
+    engine = engine_with(loaded, loaded.drafters[0], 4, prefix_cache_bytes=MUCH)
     warm = [traced(engine, prompt, params) for prompt in prompts]
     assert [(reply.token_ids, drafts) for reply, drafts in warm] == [
         (reply.token_ids, drafts) for reply, drafts in cold
@@ -85,12 +85,12 @@ def test_a_conversation_reuses_its_earlier_turns_but_not_another_image(tmp_path)
 @pytest.mark.parametrize("name", ["dflash", "eagle3", "hybrid with hybrid"])
 def test_preemption_changes_neither_tokens_nor_steps(pairs, name, verify):
     loaded, params = pairs(name), SamplingParams(seed=1, max_tokens=90, ignore_eos=True)
-    prompts, engine = [STORY[i : i + 25] for i in range(4)], engine_with(loaded, loaded.drafter, 4, verify=verify)
+    prompts, engine = [STORY[i : i + 25] for i in range(4)], engine_with(loaded, loaded.drafters[0], 4, verify=verify)
     roomy = complete(engine, prompts, params)
     tight = Engine(
         loaded.target,
         loaded.tokenizer,
-        loaded.drafter,
+        loaded.drafters,
         replace(engine.limits, num_pages=5),
         coupled=verify == "coupled",
     )
@@ -155,7 +155,7 @@ def test_any_mix_gives_each_request_its_plain_reply_and_returns_every_page(pairs
         limits = replace(
             alone.limits, num_pages=num_pages, max_rows=max_rows, draft_tokens=3, prefix_cache_bytes=prefix_bytes
         )
-        engine, replies, step = Engine(loaded.target, loaded.tokenizer, loaded.drafter, limits), {}, 0
+        engine, replies, step = Engine(loaded.target, loaded.tokenizer, loaded.drafters, limits), {}, 0
         while len(replies) < len(wishes) or not engine.scheduler.idle:
             for index, wish in enumerate(wishes):
                 if step == wish["arrives"]:
@@ -179,7 +179,10 @@ def test_any_mix_gives_each_request_its_plain_reply_and_returns_every_page(pairs
         seen.update(preempted=engine.scheduler.num_preemptions)
         pages = engine.scheduler.pages
         assert (pages.num_used, pages.num_idle * pages.rules.page_bytes <= prefix_bytes) == (0, True)
-        assert not any(each.recurrent and each.recurrent.lengths for each in (engine.cache, engine.drafting.cache))
+        assert not any(
+            each.recurrent and each.recurrent.lengths
+            for each in (engine.cache, *(f.cache for f in engine.drafting.followers))
+        )
 
     check()
     assert min(seen.values()) >= 10, seen

@@ -27,15 +27,30 @@ def test_experts_give_the_weighted_sum_of_the_chosen_ones(backend, dtype, per_to
     for share, (gate, up, down) in zip(shares.T, ([m.double() for m in each] for each in matrices), strict=True):
         expected += share[:, None] * (functional.silu(inputs.double() @ gate.T) * (inputs.double() @ up.T)) @ down.T
     experts = BACKENDS[backend].experts(matrices.__getitem__, Routing(9, per_token, renormalised), dtype)
-    torch.testing.assert_close(experts.add_to(residual.clone(), inputs, scores), expected.float(), rtol=0, atol=2e-5)
+    torch.testing.assert_close(
+        experts.add_to(residual.clone(), inputs, scores),
+        expected.float(),
+        rtol=0,
+        atol=0.06 if (backend, dtype) == ("avx512-bf16", torch.bfloat16) else 2e-5,
+    )
 
 
 @pytest.mark.parametrize("isa", supported_instruction_sets())
-def test_a_row_is_the_same_alone_and_among_others(isa):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.int4])
+def test_a_row_is_the_same_alone_and_among_others(isa, dtype):
     matrices, residual, inputs, scores = mixture(torch.bfloat16)
-    experts = BACKENDS[isa].experts(matrices.__getitem__, Routing(9, 3, False), torch.bfloat16)
+    experts = BACKENDS[isa].experts(matrices.__getitem__, Routing(9, 3, False), dtype)
     alone = [experts.add_to(*(part[row, None].clone() for part in (residual, inputs, scores))) for row in range(40)]
     assert torch.equal(torch.cat(alone), experts.add_to(residual, inputs, scores))
+
+
+@pytest.mark.parametrize("isa", supported_instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4])
+def test_quantised_experts_match_their_twin(isa, dtype):
+    matrices, residual, inputs, scores = mixture(torch.float32)
+    native, twin = (BACKENDS[name].experts(matrices.__getitem__, Routing(9, 3, True), dtype) for name in (isa, "torch"))
+    errors = (native.add_to(residual.clone(), inputs, scores) - twin.add_to(residual, inputs, scores)).abs()
+    assert (errors.median() < 1e-5, errors.max() < 0.03) == (True, True)  # an activation may round the other way
 
 
 def test_a_pass_names_each_chosen_expert_once():

@@ -1,5 +1,7 @@
 """Each kernel against its PyTorch twin, and bit for bit against itself, on every instruction set that runs here."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from foredraft import ForedraftError
 from foredraft.batch import Batch, Span, chain_parents
 from foredraft.cache.kv import CacheShape, KVCache
+from foredraft.ops import quantised
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.protocol import HeadNorms, Norm
 from foredraft.ops.reference import TorchOps
@@ -15,6 +18,7 @@ from tests.support.strategies import path_to, tree_parents
 
 every_isa = pytest.mark.parametrize("isa", supported_instruction_sets())
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+every_precision = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.int4], ids=str)
 PAGES = [6, 2, 7, 0, 4]
 
 
@@ -28,9 +32,9 @@ def assert_near(actual, expected, tolerance=2e-5):
 
 
 @every_isa
-@every_dtype
+@every_precision
 @settings(max_examples=30)
-@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 70), st.booleans(), st.booleans(), st.booleans())
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70), st.booleans(), st.booleans(), st.booleans())
 def test_linear_matches_its_twin(isa, dtype, rows, depth, width, biased, normed, gated):
     weights = [torch.randn(width, depth), torch.randn(width if gated else 5, depth)]
     biases = [torch.randn(len(weight)) for weight in weights] if biased else None
@@ -38,15 +42,38 @@ def test_linear_matches_its_twin(isa, dtype, rows, depth, width, biased, normed,
     native, twin = (
         ops.linear(weights, dtype, biases=biases, norm=norm, gated=gated) for ops in (CpuOps(2, isa), TorchOps())
     )
-    inputs = torch.randn(rows, depth)
-    assert_near(native(inputs), twin(inputs))
+    inputs = seen = torch.randn(rows, depth)
+    if (rounds := (isa, dtype) == ("avx512-bf16", torch.bfloat16)) or dtype in quantised.BITS:
+        # A norm's last bit may decide which way an input rounds, so the twin takes the kernel's own.
+        twin = replace(twin, norm=None)
+        seen = CpuOps(1, isa).norm(inputs, norm) if normed else inputs
+        seen = seen.bfloat16().float() if rounds else seen
+    assert_near(native(inputs), twin(seen))
     if not gated:
         residual = torch.randn(rows, width + 5)
-        assert_near(native.add_to(residual.clone(), inputs), twin.add_to(residual, inputs))
+        assert_near(native.add_to(residual.clone(), inputs), twin.add_to(residual, seen))
 
 
 @every_isa
-@every_dtype
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_whole_number_products_neither_saturate_nor_hide_a_nan(isa, dtype):
+    signs = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32, [0.0] * 64])
+    linear = CpuOps(1, isa).linear([signs], dtype)
+    assert_near(linear(signs), signs @ linear.rows(range(4)).T)
+    assert linear(signs.index_fill(1, torch.tensor(40), torch.nan)).isnan().all()
+
+
+@every_isa
+@given(st.integers(1, 700), st.integers(1, 32))
+def test_the_best_columns_are_the_twins(isa, width, count):
+    logits = (3 * torch.randn(3, width)).numpy()
+    actual, expected = (ops.best(logits, min(count, width)) for ops in (CpuOps(2, isa), TorchOps()))
+    assert actual[0].tolist() == expected[0].tolist()
+    assert actual[1] == pytest.approx(expected[1], rel=1e-4)
+
+
+@every_isa
+@every_precision
 def test_a_product_row_depends_on_no_other_row_and_no_thread_count(isa, dtype):
     weights, norm, inputs = list(torch.randn(2, 333, 1531)), Norm(torch.randn(1531), 1e-6), torch.randn(131, 1531)
     linears = [CpuOps(threads, isa).linear(weights, dtype, norm=norm, gated=True) for threads in (1, 2, 3)]
@@ -64,10 +91,13 @@ def test_the_gate_survives_extreme_inputs(isa):
 
 
 @every_isa
-@every_dtype
+@every_precision
 def test_packed_rows_are_the_embedding(isa, dtype):
     table, ids = torch.randn(77, 19), [76, 0, 33, 33, 16, 31]
-    assert torch.equal(CpuOps(1, isa).linear([table], dtype).rows(ids), table[ids].to(dtype).float())
+    assert torch.equal(
+        CpuOps(1, isa).linear([table], dtype).rows(ids),
+        quantised.converted(quantised.converted(table, dtype), torch.float32)[ids, :19],
+    )
 
 
 @every_isa

@@ -57,7 +57,7 @@ class Pair:
         loaded = load(
             EngineConfig(self.with_mtp, "mtp") if method == "mtp" else EngineConfig(self.folder, self.family[method])
         )
-        drafter, known = loaded.drafter, CONTEXT[:-1]
+        drafter, known = loaded.drafters[0], CONTEXT[:-1]
         cache = ModelCache(loaded.target.ops, drafter.cache_shape, BATCH, BATCH)
         rows = Batch.of(Span(id, known, chain_parents(len(known)), 0, [id]) for id in range(BATCH))
         features = torch.cat([self.states[tap] for tap in drafter.taps], 1).repeat(BATCH, 1) if drafter.taps else None

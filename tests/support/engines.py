@@ -33,8 +33,9 @@ def engine_with(loaded, drafter=None, draft_tokens=0, **options):
     return replace(
         loaded,
         config=replace(loaded.config, **{"prefix_cache_bytes": 0} | options),
-        drafter=drafter,
-        draft_tokens=draft_tokens,
+        drafters=drafter if isinstance(drafter, list) else [drafter] * (drafter is not None),
+        draft_tokens=0 if draft_tokens == "auto" else draft_tokens,
+        planned=draft_tokens == "auto",
     ).engine()
 
 
@@ -54,6 +55,7 @@ class OracleDrafter:
 
     taps = (1,)
     cache_shape = NO_CACHE
+    max_depth = 7
 
     def __init__(self, sequences, shape=Draft.chain):
         self.sequences = sequences

@@ -54,12 +54,13 @@ def ragged_run(target_folder, drafter_folder, draft_tokens, **options):
 
     Returns each proposal: the tokens before it, its logits over the target's vocabulary, and its tokens.
     """
+    options = {"draft_weights": "fp32"} | options
     loaded = load(EngineConfig(model=target_folder, drafter=drafter_folder, draft_tokens=draft_tokens, **options))
     prompts = [tiny.random_tokens(length, seed=length) for length in (1, 29, 60, 95, 31)]
     params = [greedy(count, ignore_eos=True) for count in (45, 12, 40, 25, 30)]
     plain = engine_with(loaded)
     truths = [prompt + complete(plain, [prompt], p)[0].token_ids for prompt, p in zip(prompts, params, strict=True)]
-    spy = Spy(loaded.drafter, truths)
+    spy = Spy(loaded.drafters[0], truths)
     engine = engine_with(loaded, spy, draft_tokens, max_num_seqs=3, max_num_batched_tokens=3 * draft_tokens + 9)
     replies = list(map(engine.submit, prompts, params))
     drain(engine)

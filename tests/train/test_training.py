@@ -1,178 +1,217 @@
+"""Whole runs on a tiny model."""
+
+import itertools
 import json
+import random
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import pytest
 import torch
-from dflash.model import DFlashDraftModel
 from safetensors.torch import load_file
 
 from foredraft import LLM, ForedraftError
-from foredraft.config import EngineConfig
-from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.dspark import MARKOV_IN
 from foredraft.prompt_files import Prompt
-from foredraft.train import examples, learning, objective
-from foredraft.train.examples import Example
+from foredraft.train import evaluation, learning, replies
 from foredraft.train.folder import RunFolder
-from foredraft.train.recipe import Recipe
+from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 from foredraft.train.replies import ReplyWriter
-from foredraft.train.run import Run
-from foredraft.train.samples import Sample, SampleStore
-from foredraft.train.student import Student
+from foredraft.train.samples import SampleStore
 from tests.support import tiny
 from tests.support.engines import greedy, loaded_target
+from tests.support.training import POOL, PROMPTS, RECIPE, counted_time, new_run, parameters_of, train
 
-PROMPTS = [Prompt.of_text(number, f"Question {number * 37}") for number in range(8)]
-RECIPE = Recipe(max_reply_tokens=24, anchors_per_step=96, max_draft_vocab_size=200, matrix_rate=5e-3)
-
-
-class CountingClock:
-    """A second passes at each look, so that a run's length is in steps and not in the machine's speed."""
-
-    def __init__(self):
-        self.now = 0
-
-    def monotonic(self):
-        self.now += 1
-        return self.now
-
-
-@pytest.fixture(scope="module", autouse=True)
-def counted_time():
-    with pytest.MonkeyPatch.context() as patch:
-        for module in ("learning", "replies"):
-            patch.setattr(f"foredraft.train.{module}.time", CountingClock())
-        yield
-
-
-def train(model, out, seconds, report=lambda seconds, activity: None, prompts=PROMPTS):
-    return Run(EngineConfig(model=model, drafter="none"), prompts, out, RECIPE).train(seconds, report)
+__all__ = ["counted_time"]
 
 
 @pytest.fixture(scope="module")
-def trained(tiny_llama, tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    train(tiny_llama, out, 240)
-    return out
+def trained(tiny_llama, tmp_path_factory, counted_time):
+    runs = {}
+
+    def of(method):
+        if method not in runs:
+            train(tiny_llama, runs.setdefault(method, tmp_path_factory.mktemp(method)), 300, method=method)
+        return runs[method]
+
+    return of
 
 
-def student_from(folder, model):
-    target, tensors = loaded_target(model).target, load_file(folder / "model.safetensors")
-    spec = DFlashSpec.read(
-        DrafterConfig.recognise("test", json.loads((folder / "config.json").read_text())), target.spec
-    )
-    token_ids = tensors.pop("d2t") + torch.arange(spec.draft_vocab_size)
-    return Student(target, spec, token_ids, {name: tensor.float() for name, tensor in tensors.items()}, {})
+def record_of(folder):
+    return json.loads((folder / "config.json").read_text())["foredraft"]["training"]
+
+
+def served(model, drafter, samples, draft_tokens=3, **options):
+    llm = LLM(model, drafter=drafter, draft_tokens=draft_tokens, **{"draft_weights": "fp32"} | options)
+    prompts = [sample.tokens[: sample.num_prompt_tokens].tolist() for sample in samples]
+    completions = llm.generate(prompts, [greedy(len(sample.anchors) + 1) for sample in samples])
+    return sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
+
+
+def greedy_samples(folder):
+    return SampleStore(folder / "training", "replies").samples[:5]
 
 
 @torch.no_grad()
-def test_recorded_states_are_the_targets(tiny_llama, tmp_path):
-    store = SampleStore(tmp_path)
-    ReplyWriter(loaded_target(tiny_llama), [1, 3], PROMPTS[:3], 9).write(store, 1000, lambda *progress: None)
-    samples = SampleStore(tmp_path).samples
-    assert sorted(sample.prompt_index for sample in samples) == [0, 1, 2]
-    for sample in samples:
+def test_recorded_states_are_the_targets_and_only_repeats_are_sampled(tiny_llama, tmp_path, counted_time):
+    writer = ReplyWriter(loaded_target(tiny_llama), [1, 3], PromptPool.of(PROMPTS[:4]), RECIPE, raw=False)
+    writer.open(tmp_path)
+    writer.write(45, 1e9, 1e9, lambda: None)
+    (held_out,), learned = (SampleStore(tmp_path, name).samples for name in ("held-out", "replies"))
+    greedy_replies = []
+    for sample in [held_out, *learned]:
         output = tiny.target()(sample.tokens[None, :-1], output_hidden_states=True)
         expected = torch.cat([output.hidden_states[tap][0] for tap in (1, 3, 4)], dim=1)
-        torch.testing.assert_close(sample.states.float(), expected, rtol=0.01, atol=1e-3)
+        torch.testing.assert_close(sample.read_states().float(), expected, rtol=0.01, atol=1e-3)
         reply = sample.tokens[sample.num_prompt_tokens :]
-        assert torch.equal(output.logits[0, sample.num_prompt_tokens - 1 :].argmax(-1), reply)
+        greedy_replies.append(torch.equal(output.logits[0, sample.num_prompt_tokens - 1 :].argmax(-1), reply))
+    assert (greedy_replies[0], sum(greedy_replies), len(greedy_replies) > 8) == (True, 4, True)
+    prompts = [tuple(sample.tokens[: sample.num_prompt_tokens].tolist()) for sample in [held_out, *learned]]
+    assert (len(set(prompts)), prompts.count(prompts[0])) == (4, 1)
 
 
-def test_an_overfitted_drafter_serves_at_the_accept_length_that_the_trainer_computes(tiny_llama, trained):
-    samples = SampleStore(trained / "training").samples
-    computed = objective.accept_length(student_from(trained, tiny_llama), samples, 3)
-    llm = LLM(tiny_llama, drafter=trained, draft_tokens=3, draft_weights="fp32")
-    completions = llm.generate([sample.tokens[: sample.num_prompt_tokens].tolist() for sample in samples], greedy(24))
-    served = sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
-    assert served == pytest.approx(computed, rel=0.03)
-    assert served > 2.5
-
-
-@torch.no_grad()
-def test_the_exported_drafter_computes_the_same_in_the_dflash_package(tiny_llama, trained):
-    reference, student = (
-        DFlashDraftModel.from_pretrained(trained, dtype=torch.float32),
-        student_from(trained, tiny_llama),
+@pytest.mark.parametrize("method", ["dflash", "dflash2", "dspark"])
+def test_an_overfitted_drafter_serves_at_the_accept_length_that_the_trainer_computes(tiny_llama, trained, method):
+    folder = trained(method)
+    computed = evaluation.measure(parameters_of(tiny_llama, folder), greedy_samples(folder), 3).accept_length
+    assert served(tiny_llama, folder, greedy_samples(folder)) == pytest.approx(computed, rel=0.03)
+    assert computed > 2.5
+    held_out = SampleStore(folder / "training", "held-out").samples
+    assert served(tiny_llama, folder, held_out, 5) == pytest.approx(
+        record_of(folder)["held_out_accept_length"], rel=0.05
     )
-    sample = SampleStore(trained / "training").samples[0]
-    anchors = [sample.num_prompt_tokens + 5, sample.num_prompt_tokens]
-    for anchor, hidden in zip(
-        anchors, student.hidden([Example(sample, torch.tensor(anchors), 5)]).split(5), strict=True
-    ):
-        expected = reference(
-            target_hidden=sample.states[None, :anchor, : -tiny.HIDDEN_SIZE].float(),
-            noise_embedding=tiny.target().model.embed_tokens.weight[[int(sample.tokens[anchor])] + [tiny.MASK] * 5][
-                None
-            ],
-            position_ids=torch.arange(anchor + 6)[None],
-        )
-        torch.testing.assert_close(hidden, expected[0, 1:], rtol=0, atol=1e-3)
 
 
-def test_native_products_give_pytorchs_gradients(tiny_llama, trained):
-    step = next(examples.steps(SampleStore(trained / "training").samples, RECIPE))
-    native, plain = student_from(trained, tiny_llama), student_from(trained, tiny_llama)
-    plain.multiply = torch.nn.functional.linear
-    for student in (native, plain):
-        objective.loss(student, step, RECIPE).backward()
-    for name, parameter in native.parameters.items():
-        torch.testing.assert_close(parameter.grad, plain.parameters[name].grad, rtol=1e-3, atol=1e-4)
+def test_init_goes_on_from_a_drafter_and_can_change_its_format(tiny_llama, trained, tmp_path):
+    folder = trained("dspark")
+    expected = served(tiny_llama, folder, greedy_samples(folder))
+    for name, options in {"a": {"format": "speculators"}, "b": {"precision": "int8"}}.items():
+        train(tiny_llama, tmp_path / name, 12, init=str(folder), recipe=replace(RECIPE, matrix_rate=1e-5), **options)
+        assert served(tiny_llama, tmp_path / name, greedy_samples(folder)) == pytest.approx(expected, rel=0.1)
+    assert load_file(tmp_path / "b" / "model.safetensors")[MARKOV_IN].dtype == torch.int8
+    with pytest.raises(ForedraftError, match="holds a dspark drafter, not dflash"):
+        train(tiny_llama, tmp_path / "c", 9, init=str(folder), method="dflash")
+    with pytest.raises(ForedraftError, match="--init must name a DFlash"):
+        train(tiny_llama, tmp_path / "c", 9, init="ngram")
+    assert not (tmp_path / "c").exists()
 
 
-def test_an_interrupted_run_resumes_to_the_same_drafter(tiny_llama, tmp_path, monkeypatch):
-    def interrupt(seconds, activity):
+def test_init_fits_a_drafter_to_a_fine_tune(tiny_llama, trained, tmp_path):
+    name = "model.layers.0.mlp.down_proj.weight"
+    tuned = tiny.edited_copy(tiny_llama, tmp_path / "tuned", tensors={name: -tiny.target().state_dict()[name]})
+    train(tuned, tmp_path / "fitted", 200, init=str(trained("dspark")))
+    samples = greedy_samples(tmp_path / "fitted")
+    assert served(tuned, tmp_path / "fitted", samples) > 1.5 * served(tuned, trained("dspark"), samples)
+
+
+def test_a_hybrid_with_experts_gets_a_drafter(tmp_path, counted_time):
+    model = tiny.save_target(
+        tmp_path / "m", tiny.target("qwen3_5_moe_text", **tiny.HYBRID, **tiny.EXPERTS, **tiny.SHARED_EXPERT)
+    )
+    train(model, tmp_path / "d", 150)
+    assert served(model, tmp_path / "d", greedy_samples(tmp_path / "d")) > 1.5
+
+
+def test_an_interrupted_run_resumes_to_the_same_drafter(tiny_llama, tmp_path, monkeypatch, counted_time):
+    def interrupt(share, activity):
         if activity.startswith("Learning: step 13,"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(learning, "_CHECKPOINT_SECONDS", 5)
-    whole = train(tiny_llama, tmp_path / "whole", 100)
+    monkeypatch.setattr(learning, "_CHECKPOINT_SECONDS", 10)
+    train(tiny_llama, tmp_path / "whole", 100)
     with pytest.raises(KeyboardInterrupt):
         train(tiny_llama, tmp_path / "parts", 100, interrupt)
     assert not (tmp_path / "parts" / "config.json").exists()
     activities = []
-    assert train(tiny_llama, tmp_path / "parts", 100, lambda seconds, activity: activities.append(activity)) == whole
-    assert next(activity for activity in activities if "Learning" in activity).startswith("Learning: step 11,")
-    tensors = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts")]
-    torch.testing.assert_close(*tensors)
+    train(tiny_llama, tmp_path / "parts", 100, lambda share, activity: activities.append(activity))
+    assert activities[0].startswith("Learning: step 11,")
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts")))
 
 
-def test_a_deleted_shard_costs_no_other(tmp_path):
-    def add(index):
-        SampleStore(tmp_path).add([Sample(index, 1, torch.arange(3), torch.zeros(2, 4))], seconds=1)
+def test_a_run_that_is_killed_at_random_moments_finishes(tiny_llama, tmp_path):
+    (tmp_path / "p.txt").write_text("\n".join(f"Question {number}" for number in range(50)))
+    script = (
+        "import sys; from foredraft.train import learning, replies; from foredraft.cli import run; "
+        "learning._CHECKPOINT_SECONDS = replies._SAVE_SECONDS = 0.05; sys.exit(run(sys.argv[1:]))"
+    )
+    options = ["--model", tiny_llama, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "out", "--minutes", "0.2"]
+    command, generator = [sys.executable, "-c", script, "train", *options], random.Random(0)
+    for awaited in ("replies-*", "progress.*"):
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and not list(tmp_path.glob(f"out/training/{awaited}")):
+                time.sleep(0.01)
+            time.sleep(generator.uniform(0, 0.4))
+            process.kill()
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    assert LLM(tiny_llama, drafter=tmp_path / "out").generate(["a"], greedy(5))[0].token_ids
+    assert not list(tmp_path.glob("out/**/*.partial"))
 
-    for index in range(3):
-        add(index)
-    (tmp_path / "replies-00001.safetensors").unlink()
-    add(3)
-    add(4)
-    assert [sample.prompt_index for sample in SampleStore(tmp_path).samples] == [0, 2, 3, 4]
+
+def test_old_replies_make_room_for_new_ones(tiny_llama, tmp_path, monkeypatch, counted_time):
+    monkeypatch.setattr(replies, "SHARD_BYTES", 8_000)
+    monkeypatch.setattr("foredraft.train.budget.SHARD_BYTES", 8_000)
+    with pytest.raises(ForedraftError, match=r"raise --max-disk-bytes to (\d+)") as refusal:
+        new_run(tiny_llama, tmp_path, max_disk_bytes=1)
+    limit, activities, sizes = int(str(refusal.value).split()[-1]), [], []
+
+    def report(share, activity):
+        activities.append(activity.partition(":")[0])
+        sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()))
+
+    train(tiny_llama, tmp_path, 300, report, max_disk_bytes=limit)
+    assert max(sizes) <= limit
+    assert sum(a != b for a, b in itertools.pairwise(activities)) > 6
+    assert len(SampleStore(tmp_path / "training", "replies").samples) < record_of(tmp_path)["replies"] / 2
 
 
-def test_more_time_adds_replies_and_steps(tiny_llama, tmp_path):
-    short, longer = train(tiny_llama, tmp_path, 20), train(tiny_llama, tmp_path, 60)
+def test_more_time_adds_replies_and_steps(tiny_llama, tmp_path, counted_time):
+    short, longer = (train(tiny_llama, tmp_path, seconds) and record_of(tmp_path) for seconds in (30, 90))
     assert 0 < short["replies"] < longer["replies"]
     assert 0 < short["steps"] < longer["steps"]
-    indices = [sample.prompt_index for sample in SampleStore(tmp_path / "training").samples]
-    assert len(indices) == len(set(indices))
+
+
+def test_a_prompt_that_does_not_fit_is_named_and_left_out(tiny_llama, tmp_path, caplog, counted_time):
+    long = Prompt.of_text(0, "x" * 300, "p.txt, line 7")
+    train(tiny_llama, tmp_path / "a", 40, pool=PromptPool([long, PROMPTS[0]], []))
+    assert caplog.text.count("left out: p.txt, line 7: the prompt is too long") == 1
+    with pytest.raises(ForedraftError, match="line 7: the prompt is too long"):
+        train(tiny_llama, tmp_path / "b", 40, pool=PromptPool([long], []))
 
 
 def test_a_folder_that_is_not_this_runs_is_left_alone(tiny_llama, tiny_drafter, trained):
+    folder = trained("dspark")
     with pytest.raises(ForedraftError, match="is not a training run"):
         train(tiny_llama, tiny_drafter, 9)
     with pytest.raises(ForedraftError, match="on other prompts"):
-        train(tiny_llama, trained, 9, prompts=PROMPTS[1:])
-    with pytest.raises(ForedraftError, match="for the model"):
-        train(tiny_drafter, trained, 9)
-    with RunFolder(trained, str(tiny_llama), PROMPTS).claimed(), pytest.raises(ForedraftError, match="another run"):
-        train(tiny_llama, trained, 9)
+        train(tiny_llama, folder, 9, pool=PromptPool.of(PROMPTS[1:]))
+    with pytest.raises(ForedraftError, match="a run with --model"):
+        train(tiny_drafter, folder, 9)
+    with pytest.raises(ForedraftError, match="holds a dspark drafter"):
+        train(tiny_llama, folder, 9, method="dflash")
+    options = {"model": str(tiny_llama), "init": None, "raw": False}
+    with (
+        RunFolder(folder, POOL.held_out + POOL.learned, options).claimed(),
+        pytest.raises(ForedraftError, match="another"),
+    ):
+        train(tiny_llama, folder, 9)
 
 
-def test_an_epoch_uses_every_anchor_once_and_none_in_a_loop():
-    tokens = [torch.arange(150), torch.tensor([*range(20), *[7, 8] * 30]), torch.arange(11)]
-    samples = [Sample(index, 10, each, torch.zeros(len(each) - 1, 1)) for index, each in enumerate(tokens)]
-    kept, held_out = examples.split([samples[0], samples[0], *samples[1:]])
-    assert ([len(sample.tokens) for sample in kept], len(held_out)) == ([150, 22], 1)
-    epoch = next(examples.steps(kept, replace(RECIPE, anchors_per_step=139 + 11)))
-    used = sorted((example.sample.prompt_index, anchor) for example in epoch for anchor in example.anchors.tolist())
-    assert used == [(0, anchor) for anchor in range(10, 149)] + [(1, anchor) for anchor in range(10, 21)]
+def test_prompts_are_mixed_once_each_and_within_their_memory(tmp_path, monkeypatch):
+    (tmp_path / "p").write_text("\n".join(map(str, range(100))))
+    whole = PromptPool.read([tmp_path / "p"] * 2)
+    texts = [prompt.raw_text for prompt in whole.held_out + whole.learned]
+    assert (len(whole.held_out), sorted(map(int, texts))) == (10, list(range(100)))
+    monkeypatch.setattr("foredraft.train.prompt_pool.MAX_PROMPT_BYTES", 21_000)
+    part = PromptPool.read([tmp_path / "p"])
+    assert ([prompt.raw_text for prompt in part.held_out + part.learned], part.num_left_out) == (texts[:20], 80)
+
+
+def test_no_built_in_prompt_is_one_of_the_benchmarks():
+    from foredraft.bench.prompt_sets import BUILT_IN as BENCHMARKS
+    from foredraft.bench.prompt_sets import prompt_sets
+
+    texts = {prompt.raw_text for prompt in PromptPool.read(BUILT_IN).learned}
+    assert len(texts) > 4000
+    assert texts.isdisjoint(prompt.raw_text for _, prompts in prompt_sets(BENCHMARKS, None) for prompt in prompts)

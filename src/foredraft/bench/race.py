@@ -11,16 +11,18 @@ from dataclasses import replace
 from functools import cache
 
 from foredraft.batch import pages_for
-from foredraft.bench.results import Result, Side
+from foredraft.bench.bandwidth import step_bytes
+from foredraft.bench.results import Result, Side, StepProfile
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import Loaded
 from foredraft.engine.prompts import EncodedPrompt, encode_prompts
+from foredraft.engine.stopwatch import Stopwatch
 from foredraft.errors import InsufficientMemoryError
 from foredraft.prompt_files import Prompt
 from foredraft.request import SamplingParams
 
 _TURN_SECONDS = 0.5
-_WARM_UP_TOKENS = 8
+WARM_UP_TOKENS = 8
 
 
 def _seeded(params: SamplingParams, index: int) -> SamplingParams:
@@ -34,7 +36,7 @@ class _Runner:
     ) -> None:
         self._engine = engine
         self._seconds = 0.0
-        engine.scheduler.max_num_seqs = concurrency
+        engine.scheduler.max_num_seqs, engine.stopwatch = concurrency, Stopwatch()
         self._replies = [
             engine.submit(prompt.tokens, _seeded(params, index), prompt.see()) for index, prompt in prompts
         ]
@@ -57,21 +59,30 @@ class _Runner:
         self._seconds = clock()
         return num_finished
 
-    def side(self) -> Side:
+    def side(self, bandwidth: float | None) -> Side:
         completions = [reply.completion(index) for index, reply in enumerate(self._replies)]
         drafted = sum((reply.drafted for reply in self._replies), Counter[int]())
         accepted = sum((reply.accepted for reply in self._replies), Counter[int]())
-        return Side(completions, self._seconds, drafted, accepted)
+        return Side(completions, self._seconds, drafted, accepted, self._profile(bandwidth) if bandwidth else None)
+
+    def _profile(self, bandwidth: float) -> StepProfile | None:
+        seconds, counts = self._engine.stopwatch.seconds, self._engine.stopwatch.counts
+        if not (steps := counts["steps"]):
+            return None
+        read = step_bytes(self._engine.target, counts["context"] / steps)
+        milliseconds = {part: 1000 * spent / steps for part, spent in seconds.items()}
+        return StepProfile(milliseconds, counts["rows"] / steps, read * steps / sum(seconds.values()) / bandwidth)
 
 
 class Race:
     def __init__(self, loaded: Loaded, params: SamplingParams) -> None:
-        engine = loaded.uncached().engine(cache_share=0.5 if loaded.drafter else 1)
+        engine = loaded.uncached().engine(cache_share=0.5 if loaded.drafters else 1)
         self._engines = [engine]
-        if engine.drafter:
-            self._engines.insert(0, Engine(engine.target, engine.tokenizer, None, engine.limits))
+        if engine.drafters:
+            self._engines.insert(0, Engine(engine.target, engine.tokenizer, (), engine.limits))
         self._params = params
-        self.draft_tokens = engine.limits.draft_tokens
+        self.bandwidth: float | None = None  # bytes per second; with it, results show where a step's time goes
+        self.draft_tokens = "auto" if engine.limits.planned and engine.drafters else engine.limits.draft_tokens
 
     def encode(self, prompts: Sequence[Prompt], concurrency: int, *, raw: bool = False) -> list[EncodedPrompt]:
         encoded, limits = encode_prompts(self._engines[0], prompts, raw=raw), self._engines[0].limits
@@ -84,21 +95,27 @@ class Race:
 
     def warm_up(self, prompt: EncodedPrompt) -> None:
         for engine in self._engines:
-            engine.submit(prompt.tokens, replace(self._params, max_tokens=_WARM_UP_TOKENS, min_tokens=0), prompt.see())
+            engine.submit(prompt.tokens, replace(self._params, max_tokens=WARM_UP_TOKENS, min_tokens=0), prompt.see())
             while not engine.scheduler.idle:
                 engine.step()
 
     def run(
-        self, name: str, prompts: Sequence[EncodedPrompt], concurrency: int, advance: Callable[[float], None]
+        self,
+        name: str,
+        prompts: Sequence[EncodedPrompt],
+        concurrency: int,
+        advance: Callable[[float], None] = lambda share: None,
+        max_tokens: int | None = None,
     ) -> Result:
         """The side that is behind always goes next. After each turn, `advance` gets the share of work it finished."""
         # Too few prompts to fill the batch are repeated whole, which leaves the accept length as it is.
         repeated = list(enumerate(prompts)) * -(-concurrency // len(prompts))
-        runners = [_Runner(engine, repeated, self._params, concurrency) for engine in self._engines]
+        params = replace(self._params, max_tokens=max_tokens or self._params.max_tokens)
+        runners = [_Runner(engine, repeated, params, concurrency) for engine in self._engines]
         while unfinished := [runner for runner in runners if not runner.finished]:
             num_finished = min(unfinished, key=lambda runner: runner.progress).take_turn()
             advance(num_finished / (len(runners) * len(repeated)))
-        plain, *drafted = (runner.side() for runner in runners)
+        plain, *drafted = (runner.side(self.bandwidth) for runner in runners)
         result = Result.of(name, len(prompts), concurrency, plain, drafted[0] if drafted else None)
         same_tokens_promised = self._engines[-1].sampler.coupled or self._params.temperature == 0
         return result if same_tokens_promised else replace(result, tokens_equal=None)

@@ -20,6 +20,16 @@ class Side:
     seconds: float
     drafted: Counter[int]  # as in Reply, summed
     accepted: Counter[int]
+    step: "StepProfile | None" = None
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """The mean decoding step."""
+
+    milliseconds: dict[str, float]  # by part
+    rows: float
+    bandwidth_share: float  # of the measured limit, counting what the target must read for one token
 
 
 @dataclass(frozen=True)
@@ -39,11 +49,12 @@ class Speed:
     tokens_per_second: float
     decode_tokens_per_second: float | None
     first_token_seconds: float
+    step: StepProfile | None = None
 
     @classmethod
     def of(cls, side: Side) -> "Speed":
         timings = [Timing(c.text, len(c.token_ids), c.first_token_seconds, c.decode_seconds) for c in side.completions]
-        return cls.of_timings(timings, side.seconds)
+        return replace(cls.of_timings(timings, side.seconds), step=side.step)
 
     @classmethod
     def of_timings(cls, timings: Sequence[Timing], seconds: float) -> "Speed":

@@ -11,6 +11,8 @@ from foredraft.cache.recurrent import RecurrentShape
 from foredraft.memory import Region
 from foredraft.ops.protocol import Ops
 
+_KEPT_SHARE = 0.2
+
 
 @dataclass(frozen=True)
 class CacheShape:
@@ -31,16 +33,33 @@ class CacheShape:
         """Values are padded to whole panels of the widest instruction set."""
         return pages_for(self.head_size) * PAGE_SIZE
 
-    def num_stale_pages(self, num_cached: int) -> int:
-        """How many of a request's first pages no later row will read. A drafter may run one entry behind."""
-        return max(0, num_cached - self.window - 1) // PAGE_SIZE if self.window else 0
-
     @property
     def page_bytes(self) -> int:
         return self.num_layers * self.kv_heads * PAGE_SIZE * (self.head_size + self.value_size) * self.dtype.itemsize
 
 
 NO_CACHE = CacheShape(num_layers=0, kv_heads=0, head_size=0, dtype=torch.float32)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the drafters' caches take together."""
+
+    page_bytes: int
+    seat_bytes: int
+    window: int | None  # behind which their pages go back to the system
+
+    @classmethod
+    def of(cls, drafters: Iterable[CacheShape], target: CacheShape) -> "Footprint":
+        """Giving pages back costs prefix hits, so it is not done for caches that are small beside the target's."""
+        shapes = list(drafters)
+        page_bytes, windows = sum(s.page_bytes for s in shapes), [s.window or 0 for s in shapes if s.page_bytes]
+        worthwhile = page_bytes > _KEPT_SHARE * target.page_bytes and all(windows)
+        return cls(page_bytes, sum(shape.seat_bytes for shape in shapes), max(windows) if worthwhile else None)
+
+    def num_stale_pages(self, num_cached: int) -> int:
+        """How many of a request's first pages no later row will read. A drafter may run one entry behind."""
+        return max(0, num_cached - self.window - 1) // PAGE_SIZE if self.window else 0
 
 
 class KVCache:

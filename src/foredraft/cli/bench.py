@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -6,15 +6,16 @@ from rich.table import Table
 from typer import Option
 
 from foredraft.bench.peer import Endpoint
+from foredraft.bench.plot import check_plot
 from foredraft.bench.prompt_sets import BUILT_IN, DEFAULT_LIMIT, prompt_sets
-from foredraft.bench.results import Result, processor_name
+from foredraft.bench.results import Result, StepProfile, processor_name
 from foredraft.cli import terminal
 from foredraft.cli.options import EngineOptions, Limit, Raw, SamplingOptions
 from foredraft.cli.peer import race_peer
-from foredraft.cli.tables import ResultsTable, show_results
-from foredraft.config import not_supported_yet
+from foredraft.cli.tables import ResultsTable, plot_results, show_results
 from foredraft.errors import OptionError
 
+_SHOWN_POSITIONS = 15
 _PROMPTS_HELP = f"A file, or one of {', '.join(BUILT_IN)}. Repeatable. [default: {DEFAULT_LIMIT} prompts from each]"
 
 
@@ -29,11 +30,11 @@ def bench(
     peer: Annotated[str | None, Option(help="The URL of an OpenAI-compatible server to time beside ours.")] = None,
     peer_model: Annotated[str | None, Option(help="[default: the peer's first]")] = None,
     peer_api_key: Annotated[str | None, Option(help="If the peer asks for one.")] = None,
-    plot: Annotated[Path | None, Option(hidden=True)] = None,
+    plot: Annotated[Path | None, Option(help="Draw the tokens per second to a .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Measure drafted against plain decoding, or our server against a peer, interleaved."""
     if plot is not None:
-        raise not_supported_yet("--plot", "leave it out")
+        check_plot(plot)
     if peer is None and (peer_model, peer_api_key) != (None, None):
         raise OptionError("--peer-model and --peer-api-key describe a peer; add --peer")
     levels = _parse_levels(concurrency)
@@ -42,11 +43,15 @@ def bench(
         raise OptionError(f"--concurrency {max(levels)} is above --max-num-seqs {config.max_num_seqs}; raise that")
     sets = prompt_sets(prompts or [], limit)
     if peer is not None:
-        race_peer(Endpoint(peer, peer_model, peer_api_key), config, params, sets, levels, raw=raw, as_json=as_json)
+        race_peer(
+            Endpoint(peer, peer_model, peer_api_key), config, params, sets, levels, raw=raw, as_json=as_json, plot=plot
+        )
         return
 
+    from foredraft.bench.bandwidth import measure_bandwidth
     from foredraft.bench.race import Race
     from foredraft.engine.loading import load
+    from foredraft.ops import create_ops
 
     with terminal.holding_warnings():
         loaded = load(config)
@@ -55,6 +60,7 @@ def bench(
     results: list[list[Result]] = []
     with terminal.progress_bar() as progress:
         task = progress.add_task("Warming up", total=len(sets) * len(levels))
+        race.bandwidth = measure_bandwidth(create_ops(config.backend, loaded.threads))  # whose memory goes with it
         race.warm_up(encoded[0][1][0])
         for name, tokens in encoded:
             results.append([])
@@ -73,8 +79,11 @@ def bench(
         "processor": processor_name(),
         "backend": loaded.target.ops.description,
         "threads": loaded.threads,
+        "bandwidth_gb_per_second": round(race.bandwidth / 1e9, 1),
     }
     show_results(setup, results, _table, as_json)
+    if plot is not None:
+        plot_results(plot, setup, results, {"plain": "plain", **({"drafted": "drafted"} if loaded.drafters else {})})
 
 
 def _parse_levels(text: str) -> list[int]:
@@ -99,8 +108,24 @@ def _table(results: Sequence[Result]) -> Table:
     row("Accept length", "{:.2f}", lambda r: r.accept_length)
     row("  without looping replies", "{:.2f}", lambda r: r.accept_length_without_loops)
     row("Looping replies", "{:.0%}", lambda r: r.looping_share)
-    for index in range(max(len(result.acceptance_by_position) for result in results)):
+    for index in range(min(_SHOWN_POSITIONS, max(len(result.acceptance_by_position) for result in results))):
         shares = [result.acceptance_by_position[index : index + 1] for result in results]
         table.add_row(f"Accepted at position {index + 1}", *(f"{share[0]:.1%}" if share else "-" for share in shares))
     row("Tokens equal", "{}", lambda r: {True: "yes", False: "NO", None: None}[r.tokens_equal])
+    for side in ("plain", "drafted"):
+        _add_step(table, side)
     return table
+
+
+def _add_step(table: ResultsTable, side: str) -> None:
+    def row(label: str, form: str, value: Callable[[StepProfile], float]) -> None:
+        table.add_figure(label, form, lambda r: (speed := getattr(r, side)) and speed.step and value(speed.step))
+
+    def part(name: str) -> None:
+        row(f"  {name}", "{:.2f} ms", lambda step: step.milliseconds[name])
+
+    row(f"A step, {side}", "{:.1f} ms", lambda step: sum(step.milliseconds.values()))
+    for name in ("draft", "target", "sampling", "python")[side == "plain" :]:
+        part(name)
+    row("  rows", "{:.1f}", lambda step: step.rows)
+    row("  share of bandwidth", "{:.0%}", lambda step: step.bandwidth_share)

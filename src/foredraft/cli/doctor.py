@@ -22,7 +22,9 @@ def doctor(
 ) -> None:
     """Check a target and its drafter for silent loss of acceptance. Exits with 1 if it names a fault."""
     config = options.config()
-    if config.drafter_name == "none":
+    if len(config.drafter_names) > 1:
+        raise OptionError("doctor checks one drafter at a time; name one")
+    if config.drafter_names == ["none"]:
         raise OptionError("there is nothing to check with --drafter none; name a drafter")
     if config.verify != "coupled":
         raise OptionError("doctor measures greedy decoding, where --verify makes no difference; leave it out")
@@ -42,13 +44,13 @@ def _diagnose(config: EngineConfig) -> "Diagnosis":
     loaded = selected = None
     try:
         with terminal.holding_warnings():
-            loaded, selected = load_target(config, or_plain=False)
-            assert selected is not None, "only none selects nothing"
-            loaded = loaded.with_drafter(selected)
+            loaded, (selected, *_) = load_target(config, or_lookup=False)
+            loaded = loaded.with_drafters([selected])
     except (DrafterMismatchError, TensorError) as error:
         if loaded is None and isinstance(error, TensorError):
             raise  # the target's own
-        name = selected.name if selected else "bundled" if config.drafter_name == "auto" else config.drafter_name
+        (given,) = config.drafter_names
+        name = selected.name if selected else "bundled" if given == "auto" else given
         return Diagnosis(model=os.fspath(config.model), drafter=os.fspath(name), fault=str(error))
     with terminal.progress_bar() as progress:
         task = progress.add_task("Measuring", total=1)

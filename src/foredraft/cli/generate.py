@@ -13,7 +13,8 @@ from foredraft.cli.options import CachingOptions, Limit, Raw, SamplingOptions
 from foredraft.conversation import with_images
 from foredraft.errors import OptionError
 from foredraft.images import read_image_file
-from foredraft.prompt_files import Prompt, decode_text, read_prompt_files
+from foredraft.prompt_files import Prompt, read_prompt_files
+from foredraft.text_files import decode_text
 
 
 def generate(

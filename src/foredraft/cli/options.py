@@ -23,7 +23,7 @@ from foredraft.request import DEFAULT_MAX_TOKENS, SamplingParams
 @dataclass
 class TargetOptions:
     model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
-    weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32 or bf16.")] = "auto"
+    weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32, bf16, int8 or int4.")] = "auto"
     backend: Annotated[str, Option(help="auto, cpu (native kernels) or torch (their reference).")] = "auto"
     threads: Annotated[int | None, Option(help="[default: one per core]")] = None
     max_model_len: Annotated[int | None, Option(help="Tokens in prompt and reply. [default: the model's]")] = None
@@ -44,10 +44,13 @@ class TargetOptions:
 @dataclass
 class EngineOptions(TargetOptions):
     drafter: Annotated[
-        list[str] | None, Option(help="auto, none, bundled, mtp, ngram, a hub id or a folder. [default: auto]")
+        list[str] | None,
+        Option(help="auto, none, bundled, mtp, ngram, a hub id or a folder. Repeatable. [default: auto]"),
     ] = None
-    draft_tokens: Annotated[str, Option(help="auto, or the length of a fixed chain.")] = "auto"
-    draft_weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32 or bf16.")] = "auto"
+    draft_tokens: Annotated[str, Option(help="auto (a tree sized by measured cost), or a fixed chain's length.")] = (
+        "auto"
+    )
+    draft_weights: Annotated[str, Option(help="auto (int8 on the native kernels), fp32, bf16, int8 or int4.")] = "auto"
     draft_rope: Annotated[str, Option(help="The drafter's rotary layout: auto, split-half or interleaved.")] = "auto"
     verify: Annotated[str, Option(help="coupled (plain decoding's very tokens) or rejection (the ratio rule).")] = (
         "coupled"

@@ -9,7 +9,7 @@ from rich.table import Table
 from foredraft.bench.peer import Endpoint, PeerRace, PeerResult
 from foredraft.bench.results import processor_name
 from foredraft.cli import terminal
-from foredraft.cli.tables import ResultsTable, show_results
+from foredraft.cli.tables import ResultsTable, plot_results, show_results
 from foredraft.config import EngineConfig, flag
 from foredraft.prompt_files import Prompt
 from foredraft.request import SamplingParams
@@ -25,9 +25,11 @@ def race_peer(
     *,
     raw: bool,
     as_json: bool,
+    plot: Path | None,
 ) -> None:
-    options = asdict(replace(config, drafter=config.drafter_name, prefix_cache_bytes=0))
+    options = asdict(replace(config, drafter=None, prefix_cache_bytes=0))
     arguments = [f"{flag(option)}={value}" for option, value in options.items() if value is not None]
+    arguments += [f"--drafter={name}" for name in config.drafter_names]
     with embedded_server(arguments) as server, terminal.progress_bar() as progress:
         for line in server.log:
             terminal.note(line)
@@ -40,8 +42,16 @@ def race_peer(
             results.append(
                 [race.run(name, prompts, level, lambda share: progress.advance(task, share)) for level in levels]
             )
-    setup = {"model": str(config.model), "peer": peer.url, "peer_model": peer.model, "max_tokens": params.max_tokens}
-    show_results(setup | {"temperature": params.temperature, "processor": processor_name()}, results, _table, as_json)
+    setup: dict[str, object] = {
+        "model": str(config.model),
+        "peer": peer.url,
+        "peer_model": peer.model,
+        "max_tokens": params.max_tokens,
+    }
+    setup |= {"temperature": params.temperature, "processor": processor_name()}
+    show_results(setup, results, _table, as_json)
+    if plot is not None:
+        plot_results(plot, setup, results, {"peer": "peer", "foredraft": "Foredraft"})
 
 
 def _table(results: Sequence[PeerResult]) -> Table:

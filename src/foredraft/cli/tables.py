@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
+from foredraft.bench.plot import draw_plot
 from foredraft.cli import terminal
 
 
@@ -35,3 +37,13 @@ def show_results(
     for group in groups:
         terminal.write(f"\n{group[0].prompts}, {group[0].num_prompts} prompts\n")
         terminal.console().print(table(group))
+
+
+def plot_results(
+    path: Path, setup: Mapping[str, object], groups: Sequence[Sequence[Any]], sides: Mapping[str, str]
+) -> None:
+    """`sides` names the results' fields to draw, the baseline first, and gives each its label."""
+    results = [result for group in groups for result in group]
+    labels = [Path(r.prompts).stem + f"\n{r.concurrency} at once" * (r.concurrency > 1) for r in results]
+    series = {label: [getattr(result, side).tokens_per_second for result in results] for side, label in sides.items()}
+    draw_plot(path, f"{setup['model']}\n{setup['processor']}", labels, series)

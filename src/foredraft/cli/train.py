@@ -1,67 +1,101 @@
 import math
 import shlex
+import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 from typer import Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import Raw, TargetOptions
-from foredraft.config import check_choice, not_supported_yet
+from foredraft.config import check_choice, check_count, flag
 from foredraft.errors import OptionError
-from foredraft.prompt_files import read_prompt_files
+
+_REPLIES_AT_ONCE = 64
+_NOTE_SECONDS = 60
 
 
 def train(
     options: TargetOptions,
     out: Annotated[Path | None, Option(help="The drafter's folder: new, empty, or a run to resume.")] = None,
     prompts: Annotated[
-        list[Path] | None, Option(help="A file of prompts for the target to answer. Repeatable.")
+        list[Path] | None, Option(help="A file of prompts. Repeatable. [default: built-in maths, code and chat]")
     ] = None,
     raw: Raw = False,
     minutes: Annotated[float, Option(help="The whole run's time, over all resumptions.")] = 60,
-    method: Annotated[str, Option(hidden=True)] = "dflash",
-    init: Annotated[str | None, Option(hidden=True)] = None,
-    format: Annotated[str, Option(hidden=True)] = "z-lab",
+    method: Annotated[
+        str | None, Option(help="dspark, dflash or dflash2. [default: dspark, or that of --init]")
+    ] = None,
+    init: Annotated[str | None, Option(help="A drafter to go on from: a hub id, a folder, or bundled.")] = None,
+    format: Annotated[str, Option(help="z-lab or speculators.")] = "z-lab",
+    draft_weights: Annotated[str, Option(help="To store: bf16, fp32, or int8, which only Foredraft reads.")] = "bf16",
+    max_disk_bytes: Annotated[int | None, Option(help="[default: room for a million tokens of replies]")] = None,
 ) -> None:
-    """Train a DFlash drafter on the target's own replies. The same command resumes an interrupted run."""
-    check_choice("method", method, ["dflash"], ["dflash2", "dspark"])
-    check_choice("format", format, ["z-lab"], ["speculators"])
-    if init is not None:
-        raise not_supported_yet("--init", "leave it out to train a new drafter")
+    """Train a drafter on the target's own replies. The same command resumes an interrupted run."""
+    started = time.monotonic() - min(10, time.time() - psutil.Process().create_time())  # imports take a while
+    if method is not None:
+        check_choice("method", method, ["dspark", "dflash", "dflash2"])
+    check_choice("format", format, ["z-lab", "speculators"])
+    check_choice("draft_weights", draft_weights, ["auto", "bf16", "fp32", *["int8"] * (format == "z-lab")])
+    if max_disk_bytes is not None:
+        check_count("max_disk_bytes", max_disk_bytes)
     if not (minutes > 0 and math.isfinite(minutes)):
         raise OptionError(f"--minutes must be above 0, not {minutes:g}")
-    if not prompts or out is None:
-        raise OptionError("train needs --prompts FILE, for the target to answer, and --out DIR, for the drafter")
-    config = options.config(drafter="none")
-    questions = read_prompt_files(prompts)
+    if out is None:
+        raise OptionError("train needs --out DIR, a new folder for the drafter")
+    config = options.config(drafter="none", max_num_seqs=_REPLIES_AT_ONCE)
 
-    from foredraft.memory import keep_heap
-    from foredraft.train.recipe import Recipe
-    from foredraft.train.run import Run
+    from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 
+    pool = PromptPool.read(prompts or BUILT_IN)
+
+    from foredraft.memory import format_bytes, keep_heap
+    from foredraft.train.budget import Times
+    from foredraft.train.run import Job, Run
+
+    chosen = {"model": options.model} | {k: v for k, v in asdict(options).items() if v != getattr(TargetOptions, k)}
+    chosen |= {
+        "minutes": f"{minutes:g}",
+        "method": method,
+        "init": init,
+        "format": format,
+        "draft_weights": draft_weights,
+    }
+    words = [word for name, value in chosen.items() if value is not None for word in (flag(name), str(value))]
+    words += [word for path in prompts or () for word in ("--prompts", path.name)] + ["--raw"] * raw
+    command = shlex.join(["foredraft", "train", *words, "--out", out.resolve().name])
+    precision = "bf16" if draft_weights == "auto" else draft_weights
     with terminal.holding_warnings():
-        run = Run(config, questions, out, Recipe(), raw=raw)
+        run = Run(config, pool, Job(out, method, init, raw, format, precision, max_disk_bytes, command))
     keep_heap()
-    progress = terminal.progress_bar()
-    task = progress.add_task("", total=minutes * 60)
+    left_out = f" ({pool.num_left_out:,} more do not fit in memory)" * bool(pool.num_left_out)
+    announcement = (
+        f"Training on {len(pool.learned):,} prompts{left_out}, with {len(pool.held_out)} held out, "
+        f"on {run.ops.device}. It takes at most {format_bytes(run.disk_bytes)} of disk in {out}, "
+        f"and {format_bytes(run.memory_bytes)} of memory."
+    )
+    progress, noted_at = terminal.progress_bar(), time.monotonic()
+    task = progress.add_task("", total=1)
 
-    def report(seconds: float, activity: str) -> None:
+    def report(share: float, activity: str) -> None:
+        nonlocal noted_at
         if not progress.live.is_started:  # not before, so that a refusal is the only line
-            terminal.note(run.disk_note())
+            terminal.note(announcement)
             progress.start()
-        progress.update(task, completed=seconds, description=activity)
+        progress.update(task, completed=share, description=activity)
+        if not progress.console.is_terminal and time.monotonic() > noted_at + _NOTE_SECONDS:  # a log shows no bar
+            terminal.note(f"{share:.0%} {activity}")
+            noted_at = time.monotonic()
 
     try:
-        record = run.train(minutes * 60, report)
+        results = run.train(Times.of(minutes * 60, time.monotonic() - started), report)
     except KeyboardInterrupt:
         terminal.note("Interrupted. The same command resumes the run.")
         raise
     finally:
         if progress.live.is_started:
             progress.stop()
-    terminal.write(f"Learned from {record['reply_tokens']:,} reply tokens in {record['steps']:,} steps.\n")
-    if accepted := record["held_out_accept_length"]:
-        terminal.write(f"Held-out accept length at {record['held_out_draft_tokens']} draft tokens: {accepted:.2f}\n")
-    command = ["foredraft", "bench", "--model", options.model, "--drafter", str(out.absolute())]
-    terminal.write(f"The drafter is in {out}. Measure it with:\n  {shlex.join(command)}\n")
+    use = shlex.join(["foredraft", "serve", options.model, "--drafter", str(out.absolute())])
+    terminal.write("\n".join([*results, f"The drafter is in {out}. Use it with:", f"  {use}\n"]))

@@ -41,18 +41,15 @@ class Diagnosis:
 
 def examine(loaded: Loaded, selected: Selected, report: Callable[[float], None]) -> Diagnosis:
     """`loaded` has the selected drafter, so its sizes and tensors have passed. `report` gets the share done."""
-    assert loaded.drafter is not None
-    target, layout = loaded.target, loaded.layout
+    target, layout, (drafter,) = loaded.target, loaded.layout, loaded.drafters
     others = list(suspects(selected.features, layout.name, target.spec)) if selected.features and layout else []
-    taps = [*loaded.drafter.taps, *(tap for other in others for tap in other.drafter.spec.taps)]
+    taps = [*drafter.taps, *(tap for other in others for tap in other.drafter.spec.taps)]
     probe = Probe(target, loaded.tokenizer, loaded.limits(), taps, len(PROMPTS), _REPLY_TOKENS)
-    configured = probe.measure(loaded.drafter, loaded.draft_tokens)
+    configured = probe.measure(drafter, loaded.draft_tokens)
     trials = []
     for number, other in enumerate(others):
         report(0.35 + 0.65 * number / len(others))
-        found = probe.measure(
-            other.drafter.load(target, loaded.config.draft_weights, other.layout), loaded.draft_tokens
-        )
+        found = probe.measure(other.drafter.load(target, loaded.draft_precision, other.layout), loaded.draft_tokens)
         trials.append(Trial(other.setting, other.value, found.accept_length, *compare(found, configured), other.fix))
     report(1)
     return Diagnosis(

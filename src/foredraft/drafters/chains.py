@@ -19,17 +19,23 @@ class Chains:
         self._sampler = sampler
         self._tokens: list[list[int]] = [[] for _ in queries]
         self._probabilities: list[list[Floats]] = [[] for _ in queries]
-        self._active: list[int] = []
+        self._active = self._earlier = list(range(len(queries)))
 
     def steps(self) -> Iterator[tuple[int, list[int]]]:
         """Each step, with the queries that still want a token. `extend` must be called once for each."""
         for step in range(max(query.max_tokens for query in self._queries)):
+            self._earlier = self._active
             self._active = [index for index, query in enumerate(self._queries) if query.max_tokens > step]
             yield step, self._active
 
     def previous_tokens(self) -> list[int]:
         """For each active query, its newest token: at first the anchor."""
         return [(self._tokens[index] or self._queries[index].tokens)[-1] for index in self._active]
+
+    def previous_rows(self) -> list[int]:
+        """For each active query, its row in the step before: at first its own number."""
+        rows = {index: row for row, index in enumerate(self._earlier)}
+        return [rows[index] for index in self._active]
 
     def extend(self, logits: Tensor, token_ids: Ids | None = None) -> None:
         """`logits` has a row for each active query. `token_ids` names its columns, for all rows or for each."""

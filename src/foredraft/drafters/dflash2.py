@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from foredraft.drafters.chains import Chains
 from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.trees import Growth
 from foredraft.errors import CheckpointError
 from foredraft.layers.attention import Attention
 from foredraft.layers.loader import LayerLoader, TensorSource
@@ -21,8 +21,8 @@ from foredraft.models.spec import TargetSpec
 from foredraft.ops.protocol import Norm, Ops
 
 _SPECULATORS_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
-_PREDECESSORS = "candidate_selector.predecessor_codebook"
-_SUCCESSORS = "candidate_selector.successor_codebook"
+PREDECESSORS = "candidate_selector.predecessor_codebook"
+SUCCESSORS = "candidate_selector.successor_codebook"
 _PROJECTION = "candidate_selector.hidden_projection.weight"
 
 
@@ -55,7 +55,7 @@ class DFlash2Spec(DFlashSpec):
                 hidden,
             )
         codebook = (self.vocab_size, self.selector_rank)
-        return shapes | {_PREDECESSORS: codebook, _SUCCESSORS: codebook, _PROJECTION: (self.selector_rank, hidden)}
+        return shapes | {PREDECESSORS: codebook, SUCCESSORS: codebook, _PROJECTION: (self.selector_rank, hidden)}
 
 
 class _Convolved:
@@ -106,27 +106,39 @@ class DFlash2Blocks:
 
     def __call__(self, hidden: Tensor, attention: Attention, row_starts: Sequence[int]) -> Tensor:
         places = torch.tensor([place for start, end in itertools.pairwise(row_starts) for place in range(end - start)])
+        places = places.to(hidden.device)
         for index, layer in enumerate(self._layers):
             hidden = layer(index, hidden, attention, places)
         return self._ops.norm(hidden, self._norm)
 
 
+class Selector:
+    """For serving and for training."""
+
+    def __init__(self, ops: Ops, tensors: TensorSource, dtype: torch.dtype) -> None:
+        self.predecessors, self._successors, self._project = (
+            ops.linear([tensors(name)], dtype) for name in (PREDECESSORS, SUCCESSORS, _PROJECTION)
+        )
+
+    def shifts(self, embedded: Tensor, hidden: Tensor, candidates: Tensor) -> Tensor:
+        """[rows, candidates]: what the previous token, `embedded` among the predecessors, adds to their logits."""
+        successors = self._successors.rows(candidates.flatten().tolist()).view(*candidates.shape, -1)
+        return ((embedded * self._project(hidden))[:, None] * successors).sum(-1)
+
+
 class DFlash2Drafter(DFlashDrafter):
     spec: DFlash2Spec
-    _RENAMED: ClassVar[Mapping[str, str]] = {f"{name}.weight": name for name in (_PREDECESSORS, _SUCCESSORS)}
+    RENAMED: ClassVar[Mapping[str, str]] = {f"{name}.weight": name for name in (PREDECESSORS, SUCCESSORS)}
 
     def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
         self._blocks = DFlash2Blocks(self._ops, self.spec, tensors, dtype)
-        self._predecessors, self._successors, self._project = (
-            self._ops.linear([tensors(name)], dtype) for name in (_PREDECESSORS, _SUCCESSORS, _PROJECTION)
-        )
+        self._selector = Selector(self._ops, tensors, dtype)
 
-    def _draw(self, slots: Slots, chains: Chains) -> None:
+    def _draw(self, slots: Slots, growth: Growth) -> None:
         logits, candidates = slots.logits.topk(self.spec.selector_top_k)
         if self._vocabulary.token_ids is not None:
             candidates = torch.from_numpy(self._vocabulary.token_ids)[candidates]
-        successors = self._successors.rows(candidates.flatten().tolist()).view(*candidates.shape, -1)
-        projected = self._project(slots.hidden)
-        for _, rows in slots.steps(chains):
-            context = self._predecessors.rows(chains.previous_tokens()) * projected[rows]
-            chains.extend(logits[rows] + (context[:, None] * successors[rows]).sum(-1), candidates[rows].numpy())
+        for _, rows in slots.steps(growth):
+            embedded = self._selector.predecessors.rows(growth.previous_tokens())
+            shifts = self._selector.shifts(embedded, slots.hidden[rows], candidates[rows])
+            growth.extend(logits[rows] + shifts, candidates[rows].numpy())

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.drafters.chains import Chains
 from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.trees import Growth
 from foredraft.errors import CheckpointError
 from foredraft.layers.loader import TensorSource
 from foredraft.layers.shapes import Shapes
 from foredraft.models.spec import TargetSpec
+from foredraft.ops.protocol import Ops
 
-_IN, _OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
+MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 _MIXERS = {"gated": "markov_head.gate_proj", "rnn": "markov_head.joint_proj"}
 
 
@@ -36,11 +37,31 @@ class DSparkSpec(DFlashSpec):
     def tensor_shapes(self) -> Shapes:
         rank, hidden, shapes = self.rank, self.stack.hidden_size, super().tensor_shapes()
         if rank:
-            shapes |= {_IN: (self.vocab_size, rank), _OUT: (self.draft_vocab_size, rank)}
+            shapes |= {MARKOV_IN: (self.vocab_size, rank), MARKOV_OUT: (self.draft_vocab_size, rank)}
         if rank and (mixer := _MIXERS.get(self.head_type)):
             shape = (rank, hidden + rank) if self.head_type == "gated" else (3 * rank, 2 * rank + hidden)
             shapes |= {f"{mixer}.weight": shape, f"{mixer}.bias": shape[:1]}
         return shapes
+
+
+class MarkovHead:
+    """For serving and for training."""
+
+    def __init__(self, ops: Ops, spec: DSparkSpec, tensors: TensorSource, dtype: torch.dtype) -> None:
+        self._type = spec.head_type
+        self.embedding, self.output = (ops.linear([tensors(name)], dtype) for name in (MARKOV_IN, MARKOV_OUT))
+        if mixer := _MIXERS.get(spec.head_type):
+            self._mix = ops.linear([tensors(f"{mixer}.weight")], dtype, biases=[tensors(f"{mixer}.bias")])
+
+    def step(self, embedded: Tensor, hidden: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """What `output` turns into a shift of the logits, and the next states. States start as zeros."""
+        if self._type == "gated":
+            return _sigmoid(self._mix(torch.cat([hidden, embedded], dim=1))) * embedded, states
+        if self._type == "rnn":
+            gate, candidate, output = self._mix(torch.cat([states, embedded, hidden], dim=1)).chunk(3, 1)
+            states = _sigmoid(gate) * states + _sigmoid(-gate) * torch.tanh(candidate.contiguous())
+            return torch.tanh(output.contiguous()), states
+        return embedded, states
 
 
 class DSparkDrafter(DFlashDrafter):
@@ -49,25 +70,16 @@ class DSparkDrafter(DFlashDrafter):
     def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
         super()._load_method(tensors, dtype)
         if self.spec.rank:
-            self._embed, self._unembed = (self._ops.linear([tensors(name)], dtype) for name in (_IN, _OUT))
-            if mixer := _MIXERS.get(self.spec.head_type):
-                self._mix = self._ops.linear([tensors(f"{mixer}.weight")], dtype, biases=[tensors(f"{mixer}.bias")])
+            self._head = MarkovHead(self._ops, self.spec, tensors, dtype)
 
-    def _draw(self, slots: Slots, chains: Chains) -> None:
+    def _draw(self, slots: Slots, growth: Growth) -> None:
         if not self.spec.rank:
-            return super()._draw(slots, chains)
+            return super()._draw(slots, growth)
         states = torch.zeros(len(slots.starts), self.spec.rank, dtype=torch.float32)
-        for active, rows in slots.steps(chains):
-            shift = self._embed.rows(chains.previous_tokens())
-            if self.spec.head_type == "gated":
-                shift = _sigmoid(self._mix(torch.cat([slots.hidden[rows], shift], dim=1))) * shift
-            elif self.spec.head_type == "rnn":
-                gate, candidate, output = self._mix(torch.cat([states[active], shift, slots.hidden[rows]], 1)).chunk(
-                    3, 1
-                )
-                states[active] = _sigmoid(gate) * states[active] + _sigmoid(-gate) * torch.tanh(candidate.contiguous())
-                shift = torch.tanh(output.contiguous())
-            chains.extend(self._unembed.add_to(slots.logits[rows], shift), self._vocabulary.token_ids)
+        for _, rows in slots.steps(growth):
+            embedded = self._head.embedding.rows(growth.previous_tokens())
+            shift, states = self._head.step(embedded, slots.hidden[rows], states[growth.previous_rows()])
+            growth.extend(self._head.output.add_to(slots.logits[rows], shift), self._vocabulary.token_ids)
 
 
 def _sigmoid(values: Tensor) -> Tensor:

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from foredraft.batch import Batch
 from foredraft.cache.model import ModelCache
 from foredraft.drafters.next_token import NextTokenDrafter
+from foredraft.drafters.vocabulary import copy_of_head
 from foredraft.errors import TensorError
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import LayerLoader
@@ -18,6 +20,7 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import MTP_PREFIX, TargetSpec
 from foredraft.models.target import Target
 from foredraft.models.weights import require_memory, tensor_names
+from foredraft.ops.quantised import bytes_per_weight, for_tables
 
 _INPUT_NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden")
 
@@ -55,6 +58,8 @@ class MtpDrafter(NextTokenDrafter):
         self.taps = (target.spec.stack.num_layers,)
         self.cache_shape = shape.cache_shape(dtype)
         self._target = target
+        smaller = bytes_per_weight(dtype) < bytes_per_weight(for_tables(target.dtype))
+        self._head = copy_of_head(target, np.arange(target.spec.vocab_size), dtype) if smaller else target.head
         loader = LayerLoader(target.ops, shape, weights.read, MTP_PREFIX, dtype)
         self._token_norm, self._state_norm = map(loader.norm, _INPUT_NORMS)
         self._fc = loader.linear(["fc"])
@@ -68,7 +73,7 @@ class MtpDrafter(NextTokenDrafter):
     def _step(self, pairs: Batch, states: Tensor, cache: ModelCache) -> tuple[Tensor, Tensor]:
         attention = PagedAttention(self._target.ops, pairs, cache.kv, self._rotation(pairs), self._shape.masks)
         normed, _ = self._stack(self._enter(pairs, states), attention)
-        return normed, self._target.head(normed)
+        return normed, self._head(normed)
 
     def _enter(self, pairs: Batch, states: Tensor) -> Tensor:
         ops, (embedded, _) = self._target.ops, self._target.embed(pairs, ahead=1)

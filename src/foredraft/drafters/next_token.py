@@ -8,8 +8,8 @@ from torch import Tensor
 
 from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
 from foredraft.cache.model import ModelCache
-from foredraft.drafters.chains import Chains
 from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.trees import grow
 from foredraft.ops.protocol import Ids
 from foredraft.sampling.sampler import Sampler
 
@@ -20,6 +20,8 @@ class NextTokenDrafter(ABC):
     Entries made from the drafter's own output last for one proposal: `observe` writes the real ones over them.
     After a prefix hit nothing waits: the shared pages hold that entry, as their key covers its token.
     """
+
+    max_depth = 7
 
     def __init__(self, token_ids: Ids | None = None) -> None:
         self._token_ids = token_ids  # of the logits' columns
@@ -40,15 +42,18 @@ class NextTokenDrafter(ABC):
             self._store(pairs, torch.cat(states), cache)
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
-        chains, states = Chains(queries, sampler), torch.cat([self._waiting[query.request_id] for query in queries])
-        for step, active in chains.steps():
+        growth, states = (
+            grow(queries, sampler, branching=False),
+            torch.cat([self._waiting[query.request_id] for query in queries]),
+        )
+        for step, active in growth.steps():
             pairs = Batch.of(
                 Span(query.request_id, [token], [CONTEXT], query.anchor_index - 1 + step, query.pages, query.timeline)
-                for query, token in zip((queries[index] for index in active), chains.previous_tokens(), strict=True)
+                for query, token in zip((queries[index] for index in active), growth.previous_tokens(), strict=True)
             )
             states[active], logits = self._step(pairs, states[active], cache)
-            chains.extend(logits, self._token_ids)
-        return chains.drafts()
+            growth.extend(logits, self._token_ids)
+        return growth.drafts()
 
     def release(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from foredraft.batch import Batch, Draft
+from foredraft.batch import Batch, Draft, chain_parents
 from foredraft.cache.kv import NO_CACHE
 from foredraft.cache.model import ModelCache
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.sampling.sampler import Sampler
 
 _MATCH_LENGTHS = (4, 3, 2)  # one token alone foretells too little to pay for the rows
+_LONGEST_MATCH = 32
+_EVEN_ODDS_LENGTH = 4  # of a match; the planner corrects this from what it sees
 
 
 class NgramDrafter:
@@ -19,6 +21,7 @@ class NgramDrafter:
 
     taps = ()
     cache_shape = NO_CACHE
+    max_depth = 31
 
     def __init__(self) -> None:
         self._followers: defaultdict[int, dict[tuple[int, ...], int]] = defaultdict(dict)  # n-gram: index after it
@@ -42,5 +45,20 @@ class NgramDrafter:
         for length in _MATCH_LENGTHS:
             if (start := followers.get(tuple(tokens[-length:]))) is not None:
                 period = len(tokens) - start  # a match that runs into the present goes on repeating
-                return Draft.chain([tokens[start + step % period] for step in range(query.max_tokens)])
+                guesses = [tokens[start + step % period] for step in range(query.max_tokens)]
+                return Draft.chain(guesses) if query.least_chance is None else _with_chances(guesses, query, start)
         return Draft()
+
+
+def _with_chances(guesses: list[int], query: DraftQuery, start: int) -> Draft:
+    """The longer the match, the likelier it goes on, and each right guess makes it longer."""
+    tokens, length = query.tokens, 0
+    while length < min(start, _LONGEST_MATCH) and tokens[start - 1 - length] == tokens[-1 - length]:
+        length += 1
+    chances: list[float] = []
+    # Beside a drafter that agrees, a guess is likelier than it seems here.
+    reach, least = 1.0, (query.least_chance or 0) ** 2
+    while len(chances) < len(guesses) and reach >= least:
+        chances.append((length + len(chances)) / (length + len(chances) + _EVEN_ODDS_LENGTH))
+        reach *= chances[-1]
+    return Draft(guesses[: len(chances)], chain_parents(len(chances)), chances=chances)

@@ -7,12 +7,13 @@ import numpy as np
 from foredraft.batch import Draft, chain_parents
 
 MAX_DRAFT_TOKENS = 11
-"""With the anchor, one tile of the widest kernels."""
+"""In a fixed chain. With the anchor, one tile of the widest kernels."""
 
 _LONGEST_MATCH = 32
 _SURE_MATCH = 3
 _UNSURE_DRAFT_TOKENS = 3
 _NEARBY_TOKENS = 24
+_SURE_CHANCE, _UNSURE_CHANCE = 0.95, 0.6
 
 
 class Prediction:
@@ -39,10 +40,10 @@ class Prediction:
             place = expected  # the newest token may just have replaced another
         else:
             return Draft()
-        if length >= _SURE_MATCH or length == len(reply) == place:
+        if sure := length >= _SURE_MATCH or length == len(reply) == place:
             self._place, self._reply_length = place, len(reply)
         else:
             max_tokens = min(max_tokens, _UNSURE_DRAFT_TOKENS)
-        return Draft(
-            tokens := self._tokens[place : place + max_tokens].tolist(), chain_parents(len(tokens)), predicted=True
-        )
+        tokens = self._tokens[place : place + max_tokens].tolist()
+        chances = [_SURE_CHANCE if sure else _UNSURE_CHANCE] * len(tokens)
+        return Draft(tokens, chain_parents(len(tokens)), chances=chances, predicted=range(len(tokens)))

@@ -24,6 +24,7 @@ class DraftQuery:
     max_tokens: int
     rules: Rules
     timeline: Timeline = TEXT_ONLY
+    least_chance: float | None = None  # with one, it asks for a tree of the paths at least this likely, with chances
 
     @property
     def anchor_index(self) -> int:
@@ -40,6 +41,10 @@ class Drafter(Protocol):
     def cache_shape(self) -> CacheShape:
         """The engine keeps a cache of this shape, under the same page numbers as the target's."""
 
+    @property
+    def max_depth(self) -> int:
+        """The longest draft that a planner should ask for."""
+
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         """Take in the rows that a step committed, as chains, in order. Rejected rows never come.
 
@@ -49,7 +54,7 @@ class Drafter(Protocol):
         """
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
-        """One draft for each query, with at most its `max_tokens` nodes. Every random choice goes through `sampler`."""
+        """One draft for each query, at most `max_tokens` deep. Every random choice goes through `sampler`."""
 
     def release(self, request_id: int) -> None:
         """Forget a request that has left, or is preempted and will be observed anew."""

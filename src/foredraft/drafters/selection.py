@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from foredraft.config import EngineConfig, flag
+from foredraft.config import EngineConfig, Name, flag
 from foredraft.drafters.dflash.drafter import DFlashDrafter
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import DFlash2Drafter, DFlash2Spec
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 BUNDLED_FOLDER = Path(__file__).parent / "bundled" / "smollm2-360m-instruct"
 
 AUTO_DRAFT_TOKENS = 3
-"""On a CPU each verified row has a price. docs/performance.md shows what longer chains earn."""
+"""The chain that stands in where `auto` cannot mean a tree: under the ratio rule, and in the doctor's trials."""
 
 _FEATURE_METHODS: dict[str, tuple[Callable[[DrafterConfig, TargetSpec], FeatureSpec], Callable[..., Drafter]]] = {
     "dflash": (DFlashSpec.read, DFlashDrafter),
@@ -75,45 +75,61 @@ class Selected:
         return MtpDrafter(target, precision) if self.method == "mtp" else NgramDrafter()
 
 
-def select_drafter(
-    config: EngineConfig, target_files: Checkpoint, target: TargetSpec, *, or_plain: bool = True
-) -> Selected | None:
-    """Without `or_plain`, it is an error when `auto` finds nothing."""
-    name = config.drafter_name
-    if name == "none":
+def select_drafters(
+    config: EngineConfig, target_files: Checkpoint, target: TargetSpec, *, or_lookup: bool = True
+) -> list[Selected]:
+    """Without `or_lookup`, it is an error when `auto` finds no drafter with weights."""
+    names = config.drafter_names
+    if names == ["none"]:
         _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), "with --drafter none; name a drafter")
-        return None
-    if name == "ngram":
-        _refuse(config, ("draft_rope", "draft_weights"), "with --drafter ngram, which has no weights")
-        return Selected("ngram", "ngram", _draft_tokens(config, None))
-    if name == "mtp":
-        if not has_mtp_head(target_files, target):
-            raise OptionError(f"{target.name} has no MTP head (mtp.* tensors of Qwen3.5); use another --drafter")
-        return _mtp(config)
-    bundled = name in ("auto", "bundled")
-    checkpoint = Checkpoint(BUNDLED_FOLDER if bundled else name)
-    recognised = DrafterConfig.recognise("bundled" if bundled else checkpoint.name, checkpoint.config)
+        return []
+    if names == ["auto"]:
+        selection = _automatic(config, target_files, target, or_lookup)
+    else:
+        selection = [_named(name, config, target_files, target) for name in names]
+    if not any(selected.features for selected in selection):
+        reasons = {"ngram": "which has no weights", "mtp": "which has its target's layout"}
+        reason = reasons.get(selection[0].method, "a language model, whose architecture sets the layout")
+        weightless = all(selected.method == "ngram" for selected in selection)
+        _refuse(
+            config, ("draft_rope", *["draft_weights"] * weightless), f"with --drafter {selection[0].name}, {reason}"
+        )
+    if not config.planned and (count := sum(each.draft_tokens for each in selection)) >= config.max_num_batched_tokens:
+        raise OptionError(
+            f"a draft of {count} needs passes of {count + 1} rows, but --max-num-batched-tokens is "
+            f"{config.max_num_batched_tokens}; raise it, lower --draft-tokens, or use --drafter none"
+        )
+    return selection
+
+
+def _automatic(config: EngineConfig, target_files: Checkpoint, target: TargetSpec, or_lookup: bool) -> list[Selected]:
+    """A lookup is added to a tree. A fixed chain has no room for it."""
+    lookup = _named("ngram", config, target_files, target)
+    try:
+        first = _named("bundled", config, target_files, target)
+    except DrafterMismatchError:
+        if has_mtp_head(target_files, target):
+            first = _named("mtp", config, target_files, target)
+        elif or_lookup:
+            _log.warning("no bundled drafter fits %s, so only n-gram lookup drafts; `foredraft train` one", target.name)
+            return [lookup]
+        else:
+            raise
+    return [first, lookup] if config.planned else [first]
+
+
+def _named(name: Name, config: EngineConfig, target_files: Checkpoint, target: TargetSpec) -> Selected:
+    if name == "mtp" and not has_mtp_head(target_files, target):
+        raise OptionError(f"{target.name} has no MTP head (mtp.* tensors of Qwen3.5); use another --drafter")
+    if name == "ngram" or name == "mtp":
+        return Selected(str(name), str(name), _draft_tokens(config, None))
+    checkpoint = Checkpoint(BUNDLED_FOLDER if name == "bundled" else name)
+    recognised = DrafterConfig.recognise("bundled" if name == "bundled" else checkpoint.name, checkpoint.config)
     if recognised.method == "model":
-        _refuse(config, ("draft_rope",), "with a language model as the drafter, whose architecture sets the layout")
         model = checkpoint, TargetSpec.read(checkpoint)
         return Selected(recognised.name, "model", _draft_tokens(config, None), model=model)
-    try:
-        features = FeatureCheckpoint.read(checkpoint, recognised, target)
-    except DrafterMismatchError:
-        if name == "auto" and has_mtp_head(target_files, target):
-            return _mtp(config)
-        if name != "auto" or not or_plain:
-            raise
-        unfit = f"no bundled drafter fits {target.name}"
-        _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
-        _log.warning("%s, so decoding is plain; try --drafter ngram, or `foredraft train`", unfit)
-        return None
+    features = FeatureCheckpoint.read(checkpoint, recognised, target)
     return Selected(recognised.name, recognised.method, _draft_tokens(config, features.spec.trained_tokens), features)
-
-
-def _mtp(config: EngineConfig) -> Selected:
-    _refuse(config, ("draft_rope",), "with the MTP head, which has its target's layout")
-    return Selected("mtp", "mtp", _draft_tokens(config, None))
 
 
 def _refuse(config: EngineConfig, options: tuple[str, ...], reason: str) -> None:
@@ -125,11 +141,6 @@ def _draft_tokens(config: EngineConfig, trained: int | None) -> int:
     count = (
         min(AUTO_DRAFT_TOKENS, trained or AUTO_DRAFT_TOKENS) if config.draft_tokens == "auto" else config.draft_tokens
     )
-    if count >= config.max_num_batched_tokens:
-        raise OptionError(
-            f"a draft of {count} needs passes of {count + 1} rows, but --max-num-batched-tokens is "
-            f"{config.max_num_batched_tokens}; raise it, lower --draft-tokens, or use --drafter none"
-        )
     if trained and count > trained:
         _log.warning("the drafter was trained for %d tokens; later ones will seldom be accepted", trained)
     return count

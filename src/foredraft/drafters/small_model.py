@@ -8,9 +8,9 @@ from torch import Tensor
 
 from foredraft.batch import Batch, Draft, Span, chain_parents, num_matching
 from foredraft.cache.model import ModelCache
-from foredraft.drafters.chains import Chains
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.spec import misfit
+from foredraft.drafters.trees import grow
 from foredraft.models import configs
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
@@ -43,6 +43,7 @@ class SmallModelDrafter:
     """It reads tokens alone, so for an image it sees only placeholders."""
 
     taps = ()
+    max_depth = 7
 
     def __init__(self, checkpoint: Checkpoint, spec: TargetSpec, target: Target, precision: str = "auto") -> None:
         self._model = Target(target.ops, checkpoint, spec, precision)
@@ -67,10 +68,10 @@ class SmallModelDrafter:
             self._model.forward(Batch.of(spans), cache)
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
-        chains = Chains(queries, sampler)
-        for step, active in chains.steps():
+        growth = grow(queries, sampler, branching=False)
+        for step, active in growth.steps():
             spans = []
-            for query, token in zip((queries[index] for index in active), chains.previous_tokens(), strict=True):
+            for query, token in zip((queries[index] for index in active), growth.previous_tokens(), strict=True):
                 progress = self._progress[query.request_id]
                 if step:
                     progress.guessed.append(token)
@@ -82,8 +83,8 @@ class SmallModelDrafter:
                     spans.append(self._span(query.request_id, progress.guessed, len(query.tokens), query.pages))
             batch = Batch.of(spans)
             hidden = self._model.forward(batch, cache).hidden[[end - 1 for end in batch.row_starts[1:]]]
-            chains.extend(self._model.logits(hidden)[:, : self._num_shared_tokens])
-        return chains.drafts()
+            growth.extend(self._model.logits(hidden)[:, : self._num_shared_tokens].contiguous())
+        return growth.drafts()
 
     def release(self, request_id: int) -> None:
         self._progress.pop(request_id, None)

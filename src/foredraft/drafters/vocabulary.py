@@ -10,13 +10,15 @@ from foredraft.errors import DrafterMismatchError, TensorError
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
 from foredraft.models.weights import Weights, require_memory
-from foredraft.ops.protocol import Ids
+from foredraft.ops.protocol import Ids, Linear
+from foredraft.ops.quantised import bytes_per_weight, converted, depth_of, for_tables
 
 TOKEN_OFFSETS = "d2t"
 
-_EMBEDDING = "embed_tokens.weight"
-_HEAD = "lm_head.weight"
-# Trainers' own tensors, and DSpark's estimate of acceptance, which a chain of fixed length has no use for.
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+_ROWS_AT_ONCE = 1024
+# Trainers' own tensors, and DSpark's estimate of acceptance, which the planner's own counts replace.
 _UNUSED = ("t2d", "verifier_lm_head.", "verifier_norm.", "confidence_head.proj.")
 
 
@@ -24,7 +26,7 @@ def open_weights(
     checkpoint: Checkpoint, spec: FeatureSpec, precision: str, renamed: Mapping[str, str] | None = None
 ) -> tuple[Weights, torch.dtype]:
     weights = Weights(checkpoint, renamed)
-    rows = {_EMBEDDING: spec.vocab_size, _HEAD: spec.draft_vocab_size}
+    rows = {EMBEDDING: spec.vocab_size, HEAD: spec.draft_vocab_size}
     shapes = spec.tensor_shapes() | {name: (n, spec.stack.hidden_size) for name, n in rows.items() if name in weights}
     weights.check(shapes, unchecked=lambda name: name == TOKEN_OFFSETS or name.startswith(_UNUSED))
     dtype = weights.dtype_for(precision)
@@ -35,20 +37,32 @@ def open_weights(
 
 class DraftVocabulary:
     def __init__(self, name: str, spec: FeatureSpec, weights: Weights, target: Target, dtype: torch.dtype) -> None:
-        if spec.stack.hidden_size != target.spec.stack.hidden_size and not (_EMBEDDING in weights and _HEAD in weights):
-            raise DrafterMismatchError(f"{name} is not as wide as its target, so it needs {_EMBEDDING} and {_HEAD}")
+        if spec.stack.hidden_size != target.spec.stack.hidden_size and not (EMBEDDING in weights and HEAD in weights):
+            raise DrafterMismatchError(f"{name} is not as wide as its target, so it needs {EMBEDDING} and {HEAD}")
         ops = target.ops
-        self.embedding = ops.linear([weights.read(_EMBEDDING)], dtype) if _EMBEDDING in weights else target.embedding
-        self.token_ids = _token_ids(name, spec, weights)  # of the head's rows; None for the whole vocabulary
-        if _HEAD in weights:
-            self.head = ops.linear([weights.read(_HEAD)], dtype)
-        elif self.token_ids is not None:
-            self.head = ops.linear([target.head.rows(self.token_ids.tolist())], dtype)
+        self.embedding = (
+            ops.linear([weights.read(EMBEDDING)], for_tables(dtype)) if EMBEDDING in weights else target.embedding
+        )
+        self.token_ids = draft_token_ids(name, spec, weights)  # of the head's rows; None for the whole vocabulary
+        if HEAD in weights:
+            self.head = ops.linear([weights.read(HEAD)], dtype)
+        elif self.token_ids is not None or bytes_per_weight(dtype) < bytes_per_weight(for_tables(target.dtype)):
+            ids = np.arange(spec.vocab_size) if self.token_ids is None else self.token_ids
+            self.head = copy_of_head(target, ids, dtype)
         else:
             self.head = target.head
 
 
-def _token_ids(name: str, spec: FeatureSpec, weights: Weights) -> Ids | None:
+def copy_of_head(target: Target, ids: Ids, dtype: torch.dtype) -> Linear:
+    """The drafter's own, so that it can be smaller than the target's without changing the output."""
+    chunks = np.array_split(ids, -(-len(ids) // _ROWS_AT_ONCE))
+    rows = torch.cat([converted(target.head.rows(chunk.tolist()), dtype) for chunk in chunks])
+    if depth_of(rows) != target.spec.stack.hidden_size:  # padded to whole groups, which only the backend may do
+        rows = target.head.rows(ids.tolist())
+    return target.ops.linear([rows], dtype)
+
+
+def draft_token_ids(name: str, spec: FeatureSpec, weights: Weights) -> Ids | None:
     if TOKEN_OFFSETS not in weights:
         if spec.draft_vocab_size < spec.vocab_size:
             raise TensorError(f"{name} lacks the tensor {TOKEN_OFFSETS}, which its draft_vocab_size calls for")

@@ -9,16 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents
-from foredraft.cache.kv import NO_CACHE
 from foredraft.cache.model import ModelCache
-from foredraft.drafters import prediction
 from foredraft.drafters.protocol import Drafter
 from foredraft.engine.drafting import Drafting, select
-from foredraft.engine.health import DraftHealth
 from foredraft.engine.limits import Limits
 from foredraft.engine.reply import NO_EXTRAS, Extras, Reply
 from foredraft.engine.request_memory import RequestMemory
 from foredraft.engine.scheduler import Scheduler, Work
+from foredraft.engine.stopwatch import Stopwatch
 from foredraft.engine.text import ReplyText
 from foredraft.errors import OptionError
 from foredraft.models.target import Target
@@ -37,23 +35,23 @@ _SCORED_ROWS = 48  # at a time, as a prompt's logits all at once would take hund
 
 class Engine:
     def __init__(
-        self, target: Target, tokenizer: Tokenizer, drafter: Drafter | None, limits: Limits, *, coupled: bool = True
+        self, target: Target, tokenizer: Tokenizer, drafters: Sequence[Drafter], limits: Limits, *, coupled: bool = True
     ) -> None:
         self.target = target
         self.tokenizer = tokenizer
-        self.drafter = drafter
+        self.drafters = drafters
         self.limits = limits
         self.clock: Callable[[], float] = time.perf_counter  # times the replies
         self.sampler = Sampler(target.ops, target.spec.vocab_size, coupled=coupled)
-        shapes = target.cache_shape, drafter.cache_shape if drafter else NO_CACHE
-        self.cache, draft_cache = (ModelCache(target.ops, s, limits.num_pages, limits.max_num_seqs) for s in shapes)
-        self.drafting = Drafting(drafter, draft_cache, self.sampler, limits.draft_tokens)
-        self._memory = RequestMemory(self.cache, draft_cache, drafter, limits)
+        shapes = target.cache_shape, *(drafter.cache_shape for drafter in drafters)
+        self.cache, *draft_caches = (ModelCache(target.ops, s, limits.num_pages, limits.max_num_seqs) for s in shapes)
+        self.drafting = Drafting(drafters, draft_caches, self.sampler, limits)
+        self.stopwatch = Stopwatch()
+        self._memory = RequestMemory(self.cache, self.drafting, limits)
         self.scheduler = Scheduler(
             self._memory.pages, limits.max_num_seqs, limits.max_rows, self._memory.restore, self._memory.forget
         )
         self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
-        self._health = DraftHealth()
         self._ids = itertools.count()
 
     def check_params(self, params: SamplingParams) -> None:
@@ -68,12 +66,10 @@ class Engine:
         self.check_params(params)
         self.limits.check_prompt_length(len(prompt))
         max_length = self.limits.max_length(len(prompt), params)
-        speculate = params.speculate and self.drafter is not None
-        draft_tokens = max(
-            self.limits.draft_tokens if speculate else 0,
-            min(prediction.MAX_DRAFT_TOKENS, self.limits.max_rows - 1) if extras.prediction else 0,
-        )
+        speculate = params.speculate and bool(self.drafters)
+        draft_tokens = self.drafting.max_draft_tokens(speculate, bool(extras.prediction))
         request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate, draft_tokens, timeline)
+        request.drafts_vary = self.limits.planned and draft_tokens > 0
         request.reuses_prefix = not extras.prompt_logprobs  # the cache keeps no logits
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.tokenizer.end_tokens)}
         end_tokens |= {id for text, id in self.tokenizer.special_tokens.items() if text in params.stop_strings}
@@ -97,6 +93,7 @@ class Engine:
 
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that it finished."""
+        self.stopwatch.start()
         scheduled = self.scheduler.schedule()
         if not scheduled:
             return []
@@ -105,20 +102,31 @@ class Engine:
             if reply.started_at is None:
                 reply.started_at, reply.cached_tokens = self.clock(), reply.request.num_cached
         repeatable = not self._memory.is_recurrent  # a pass moves recurrent states
+        decoding, lap = not any(work.request.prefilling for work in scheduled), self.stopwatch.lap
         try:
-            drafts = self.drafting.propose(scheduled, replies)
-            batch = Batch.of(map(_span, scheduled, drafts))
+            lap("python")
+            proposal = self.drafting.propose(scheduled, replies)
+            lap("draft")
+            batch = Batch.of(map(_span, scheduled, proposal.drafts))
+            walks, rows = _plan_walks(replies, proposal.drafts, batch)
+            lap("python")
             output = self.target.forward(batch, self.cache, self.drafting.taps(replies))
-            walks, rows = _plan_walks(replies, drafts, batch)
             logits = self.target.logits(select(output.hidden, rows)).numpy() if rows else _NO_LOGITS
+            lap("target")
             repeatable = False
             verify(self.sampler, logits, [walk for walk in walks if walk])
+            lap("sampling")
             for reply, span, start in zip(replies, batch.spans, batch.row_starts, strict=False):
                 if reply.extras.prompt_logprobs:
                     self._score_prompt(reply, output.hidden[start : start + span.num_certain])
             paths = [self._extend(*each, logits) for each in zip(replies, batch.spans, walks, strict=True)]
             self.cache.commit(batch.spans, paths)
-            self.drafting.observe(replies, batch, paths, output.features)
+            self.drafting.learn(proposal, replies, [walk.tokens if walk else () for walk in walks], decoding)
+            lap("python")
+            self.drafting.observe(
+                proposal, replies, batch, paths, output.features, self._memory.pages.rules.num_stale_pages
+            )
+            lap("draft")
             for reply, span in zip(replies, batch.spans, strict=True):
                 self._memory.settle(reply.request, span.num_cached)
         except BaseException:  # such as Ctrl-C: a half-committed request cannot go on
@@ -128,6 +136,7 @@ class Engine:
         finished = [reply for reply in replies if reply.finish_reason]
         for reply in finished:
             self.release(reply)
+        self.stopwatch.stop(len(batch.tokens) if decoding else None, sum(span.num_cached for span in batch.spans))
         return finished
 
     def _score_prompt(self, reply: Reply, hidden: Tensor) -> None:
@@ -141,13 +150,11 @@ class Engine:
         """Extend the reply. Returns the span's rows that its tokens follow from."""
         path = list(range(span.num_certain))
         if walk:
-            num_kept = reply.extend(walk.tokens, walk.draft, self.clock())
+            num_kept = reply.extend(walk.tokens, walk.draft, walk.nodes, self.clock())
             path += [span.num_certain + node for node in walk.nodes[: num_kept - 1]]
             if (count := reply.extras.num_logprobs) is not None:
                 kept = zip(walk.rows, walk.tokens[:num_kept], strict=False)
                 reply.logprobs += [logprobs_of(logits[row], token, count) for row, token in kept]
-            if walk.draft.tokens and not walk.draft.predicted:
-                self._health.record(len(walk.tokens), reply.rules.params.temperature)
         reply.request.num_cached += len(path)
         return path
 

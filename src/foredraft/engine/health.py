@@ -6,7 +6,7 @@ _log = logging.getLogger(__name__)
 
 POOR_ACCEPT_LENGTH = 1.1
 
-_MIN_STEPS = 100
+_MIN_STEPS = 64
 _MAX_TEMPERATURE = 1.0  # above it, even a good drafter is seldom right
 
 
@@ -24,7 +24,7 @@ class DraftHealth:
         if self._num_steps >= _MIN_STEPS and self._num_tokens < POOR_ACCEPT_LENGTH * self._num_steps:
             self._warned = True
             _log.warning(
-                "the accept length is %.2f over %d drafted steps, so drafting only slows decoding; "
+                "the accept length is %.2f over %d drafted steps, so this drafter gains nothing; "
                 "`foredraft doctor` with the same model and drafter looks for the cause",
                 self._num_tokens / self._num_steps,
                 self._num_steps,

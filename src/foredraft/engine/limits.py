@@ -2,15 +2,15 @@
 
 import bisect
 import logging
-import math
 from dataclasses import dataclass
 
 from foredraft.batch import PAGE_SIZE, pages_for
-from foredraft.cache.kv import CacheShape
+from foredraft.cache.kv import CacheShape, Footprint
 from foredraft.config import EngineConfig
 from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
 from foredraft.memory import available_bytes, format_bytes
 from foredraft.models.spec import TargetSpec
+from foredraft.models.weights import weight_bytes
 from foredraft.request import SamplingParams
 
 _log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class Limits:
     max_images: int
     max_image_pixels: int
     prefix_cache_bytes: int
+    planned: bool = False  # whether a planner sizes the drafts, and not `draft_tokens`
 
     @classmethod
     def settle(
@@ -37,7 +38,7 @@ class Limits:
         config: EngineConfig,
         spec: TargetSpec,
         target: CacheShape,
-        drafter: CacheShape,
+        drafter: Footprint,
         draft_tokens: int,
         cache_share: float,
     ) -> "Limits":
@@ -61,8 +62,8 @@ class Limits:
             )
         prefix_bytes = config.prefix_cache_bytes
         if prefix_bytes is None:
-            weight_bytes = sum(map(math.prod, spec.tensor_shapes(own_head=False).values())) * target.dtype.itemsize
-            prefix_bytes = min(budget, max(_LEAST_PREFIX_BYTES, int(weight_bytes * _PREFIX_SHARE_OF_WEIGHTS)))
+            model_bytes = weight_bytes(spec.tensor_shapes(own_head=False), target.dtype)
+            prefix_bytes = min(budget, max(_LEAST_PREFIX_BYTES, int(model_bytes * _PREFIX_SHARE_OF_WEIGHTS)))
         most_pages = seats * pages_for(length) + prefix_bytes // max(1, cost(1))
         pages = range(1, min(most_pages, budget) + 1)
         num_pages = bisect.bisect_right(pages, budget - seats * seat_bytes, key=cost)

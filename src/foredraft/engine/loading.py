@@ -1,15 +1,16 @@
 """Builds an engine from its options."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
-from foredraft.cache.kv import NO_CACHE
+from foredraft.cache.kv import Footprint
 from foredraft.config import EngineConfig
 from foredraft.drafters.layout import Layout, resolve_layout
 from foredraft.drafters.protocol import Drafter
-from foredraft.drafters.selection import Selected, select_drafter
+from foredraft.drafters.selection import Selected, select_drafters
 from foredraft.engine.core import Engine
 from foredraft.engine.limits import Limits, wanted_length
 from foredraft.engine.probe import Probe
@@ -33,33 +34,42 @@ class Loaded:
     target: Target
     tokenizer: Tokenizer
     threads: int
-    drafter: Drafter | None = None
+    drafters: Sequence[Drafter] = ()
     drafter_name: str | None = None
-    draft_tokens: int = 0
-    layout: Layout | None = None
+    draft_tokens: int = 0  # of a fixed chain
+    planned: bool = False
+    layout: Layout | None = None  # of the first drafter
 
     def limits(self, cache_share: float = 1) -> Limits:
-        shapes = self.target.cache_shape, self.drafter.cache_shape if self.drafter else NO_CACHE
-        return Limits.settle(self.config, self.target.spec, *shapes, self.draft_tokens, cache_share)
+        target = self.target.cache_shape
+        drafters = Footprint.of((drafter.cache_shape for drafter in self.drafters), target)
+        limits = Limits.settle(self.config, self.target.spec, target, drafters, self.draft_tokens, cache_share)
+        return replace(limits, planned=self.planned)
 
     def engine(self, cache_share: float = 1) -> Engine:
         """Engines that live side by side each take a share of the cache's budget."""
         coupled = self.config.verify == "coupled"
-        return Engine(self.target, self.tokenizer, self.drafter, self.limits(cache_share), coupled=coupled)
+        return Engine(self.target, self.tokenizer, self.drafters, self.limits(cache_share), coupled=coupled)
+
+    @property
+    def draft_precision(self) -> str:
+        return self.target.ops.draft_precision if self.config.draft_weights == "auto" else self.config.draft_weights
 
     def uncached(self) -> "Loaded":
         """For those who must see, or time, every row of every prompt."""
         return replace(self, config=replace(self.config, prefix_cache_bytes=0))
 
-    def with_drafter(self, selected: Selected) -> "Loaded":
-        layout, precision = self._layout(selected), self.config.draft_weights
-        drafter = selected.load(self.target, self.tokenizer, precision, layout.name if layout else None)
+    def with_drafters(self, selection: Sequence[Selected]) -> "Loaded":
+        layouts = [self.layout_of(selected) for selected in selection]
+        drafters = [
+            selected.load(self.target, self.tokenizer, self.draft_precision, layout.name if layout else None)
+            for selected, layout in zip(selection, layouts, strict=True)
+        ]
         trim_heap()
-        return replace(
-            self, drafter=drafter, drafter_name=selected.name, draft_tokens=selected.draft_tokens, layout=layout
-        )
+        name, draft_tokens = " + ".join(selected.name for selected in selection), selection[0].draft_tokens
+        return replace(self, drafters=drafters, drafter_name=name, draft_tokens=draft_tokens, layout=layouts[0])
 
-    def _layout(self, selected: Selected) -> Layout | None:
+    def layout_of(self, selected: Selected) -> Layout | None:
         if (features := selected.features) is None:
             return None
 
@@ -71,7 +81,7 @@ class Loaded:
             return Probe(self.target, self.tokenizer, replace(self, config=own).limits(), features.spec.taps, *sizes)
 
         def score(layout: str) -> float:
-            drafter = features.load(self.target, self.config.draft_weights, layout)
+            drafter = features.load(self.target, self.draft_precision, layout)
             acceptance = probe().measure(drafter, selected.draft_tokens)
             return 1 + sum(acceptance.totals) / max(1, acceptance.num_anchors)
 
@@ -79,11 +89,11 @@ class Loaded:
 
 
 def load(config: EngineConfig) -> Loaded:
-    loaded, selected = load_target(config)
-    return loaded.with_drafter(selected) if selected else loaded
+    loaded, selection = load_target(config)
+    return loaded.with_drafters(selection) if selection else loaded
 
 
-def load_target(config: EngineConfig, *, or_plain: bool = True) -> tuple[Loaded, Selected | None]:
+def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded, list[Selected]]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
     if config.threads is not None:
         torch.set_num_threads(config.threads)  # PyTorch and the kernels share one pool
@@ -93,8 +103,10 @@ def load_target(config: EngineConfig, *, or_plain: bool = True) -> tuple[Loaded,
     spec = TargetSpec.read(checkpoint)
     wanted_length(config, spec)
     require_least_memory(spec, config.weights)
-    selected = select_drafter(config, checkpoint, spec, or_plain=or_plain)
+    selection = select_drafters(config, checkpoint, spec, or_lookup=or_lookup)
     target = Target(ops, checkpoint, spec, config.weights)
-    loaded = Loaded(config, target, Tokenizer(checkpoint, vision=spec.vision is not None), threads)
+    loaded = Loaded(
+        config, target, Tokenizer(checkpoint, vision=spec.vision is not None), threads, planned=config.planned
+    )
     trim_heap()
-    return loaded, selected
+    return loaded, selection

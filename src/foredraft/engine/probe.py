@@ -84,7 +84,9 @@ class Probe:
         self._target = target
         self._taps = sorted({0, *taps})
         recorder = Recorder(self._taps, torch.float32)
-        engine = Engine(target, tokenizer, recorder, replace(limits, draft_tokens=0, prefix_cache_bytes=0))
+        engine = Engine(
+            target, tokenizer, [recorder], replace(limits, draft_tokens=0, planned=False, prefix_cache_bytes=0)
+        )
         prompts = [
             encode_raw(engine, _encode(tokenizer, text)[-(limits.max_model_len // 2) :]).tokens
             for text in PROMPTS[:num_prompts]

@@ -32,7 +32,7 @@ class StepRecord:
     """What a reply's latest step did."""
 
     draft: Draft
-    num_accepted: int
+    accepted_nodes: Sequence[int]
     accepted_text: str
     own_text: str
 
@@ -60,7 +60,7 @@ class Reply:
     def token_ids(self) -> list[int]:
         return self.request.tokens[self.request.num_prompt_tokens :]
 
-    def extend(self, tokens: Sequence[int], draft: Draft, now: float) -> int:
+    def extend(self, tokens: Sequence[int], draft: Draft, nodes: Sequence[int], now: float) -> int:
         """Add a step's tokens, the accepted draft and then the target's own, until one ends the reply.
 
         Returns how many were kept.
@@ -77,7 +77,7 @@ class Reply:
         num_kept = len(lengths) - 1
         num_accepted, text = min(num_kept, len(tokens) - 1), self.text.text
         self.last_step = StepRecord(
-            draft, num_accepted, text[lengths[0] : lengths[num_accepted]], text[lengths[num_accepted] :]
+            draft, nodes[:num_accepted], text[lengths[0] : lengths[num_accepted]], text[lengths[num_accepted] :]
         )
         self.drafted.update(range(1, draft.depth + 1))
         self.accepted.update(range(1, num_accepted + 1))

@@ -1,36 +1,34 @@
 """What the target and the drafter hold for a request: restored on a prefix hit, published, and forgotten."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 from torch import Tensor
 
+from foredraft.cache.kv import Footprint
 from foredraft.cache.model import ModelCache
 from foredraft.cache.prefix import PrefixCache, PrefixRules
 from foredraft.cache.recurrent import RecurrentStates
-from foredraft.drafters.protocol import Drafter
+from foredraft.engine.drafting import Drafting
 from foredraft.engine.limits import Limits
 from foredraft.request import Request
 
 
 class RequestMemory:
-    def __init__(self, target: ModelCache, draft: ModelCache, drafter: Drafter | None, limits: Limits) -> None:
+    def __init__(self, target: ModelCache, drafting: Drafting, limits: Limits) -> None:
         self._target = target
-        self._draft = draft
-        self._drafter = drafter
-        self.is_recurrent = bool(target.recurrent or draft.recurrent)
+        self._drafts = [follower.cache for follower in drafting.followers]
+        self._drafting = drafting
+        self.is_recurrent = any(cache.recurrent for cache in (target, *self._drafts))
+        drafters = Footprint.of((cache.kv.shape for cache in self._drafts), target.kv.shape)
         rules = PrefixRules(
             capacity_bytes=limits.prefix_cache_bytes,
-            page_bytes=target.kv.shape.page_bytes + draft.kv.shape.page_bytes,
-            state_bytes=target.kv.shape.seat_bytes + draft.kv.shape.seat_bytes,
-            num_stale_pages=draft.kv.shape.num_stale_pages,
+            page_bytes=target.kv.shape.page_bytes + drafters.page_bytes,
+            state_bytes=target.kv.shape.seat_bytes + drafters.seat_bytes,
+            num_stale_pages=drafters.num_stale_pages,
         )
-
-        def discard(pages: Sequence[int]) -> None:
-            target.kv.discard(pages)
-            draft.kv.discard(pages)
-
-        self.pages = PrefixCache(limits.num_pages, rules, discard)
+        self.pages = PrefixCache(limits.num_pages, rules, partial(_discard, [target, *self._drafts]))
 
     def restore(self, request: Request, states: object) -> None:
         if states:
@@ -47,14 +45,19 @@ class RequestMemory:
                 self.pages.keep_states(request, copies)
         stale = range(*map(self.pages.rules.num_stale_pages, (earlier_length, request.num_cached)))
         if stale and request.speculate:
-            self._draft.kv.discard(self.pages.retire_drafts(request, stale))
+            _discard(self._drafts, self.pages.retire_drafts(request, stale))
 
     def forget(self, request: Request) -> None:
         for states in self._recurrent(request):
             states.release(request.id)
-        if self._drafter and request.speculate:
-            self._drafter.release(request.id)
+        if request.speculate:
+            self._drafting.release(request.id)
 
     def _recurrent(self, request: Request) -> list[RecurrentStates]:
-        caches = (self._target, self._draft) if request.speculate else (self._target,)
+        caches = (self._target, *self._drafts) if request.speculate else (self._target,)
         return [cache.recurrent for cache in caches if cache.recurrent]
+
+
+def _discard(caches: Sequence[ModelCache], pages: Sequence[int]) -> None:
+    for cache in caches:
+        cache.kv.discard(pages)

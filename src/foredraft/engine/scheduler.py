@@ -21,13 +21,18 @@ class Work:
     def num_rows(self) -> int:
         return self.num_tokens + self.max_draft_tokens
 
+    @property
+    def max_depth(self) -> int:
+        return min(self.max_draft_tokens, _room(self.request))
+
 
 class Scheduler:
     """First come, first served, with decoding before prefill.
 
     A request is admitted with pages for the tokens that it has. When a reply outgrows the cache, the youngest request
     is preempted: it gives up its pages, and later reads its prompt and reply again.
-    A draft is never cut to fit a pass: a request's drafts, and so its accept length, are the same in any batch.
+    A fixed chain is never cut to fit a pass, so its accept length is the same in any batch. A planner's trees share
+    the rows that are left: each may take them all, and the planner keeps their sum within the pass.
     """
 
     def __init__(
@@ -55,7 +60,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if pages_for(request.max_length) > self.pages.pool.num_pages:
             raise ValueError("the request could outgrow the whole cache")
-        if request.max_draft_tokens >= self._max_rows:
+        if request.max_draft_tokens >= self._max_rows and not request.drafts_vary:
             raise ValueError("a pass must have room for an anchor and its draft")
         self.waiting.append(request)
 
@@ -79,7 +84,18 @@ class Scheduler:
             end = min([chosen.prefill_end, *(pause for pause in chosen.pauses if pause > chosen.num_cached)])
             scheduled.append(Work(chosen, min(rows_left, end - chosen.num_cached), 0))
             rows_left -= scheduled[-1].num_rows
-        return scheduled
+        return [self._with_spare_room(work, rows_left) if work.request.drafts_vary else work for work in scheduled]
+
+    def _with_spare_room(self, work: Work, rows_left: int) -> Work:
+        """A draft is never worth another request's pages."""
+        request = work.request
+        if request.prefilling or not _room(request):
+            return work
+        wanted = min(request.max_draft_tokens, rows_left)
+        spare_pages = self.pages.num_available - len(self.running)
+        for _ in range(min(pages_for(len(request.tokens) + wanted) - len(request.pages), spare_pages)):
+            request.pages.append(self.pages.take())
+        return Work(request, 1, min(wanted, len(request.pages) * PAGE_SIZE - len(request.tokens)))
 
     def _make_room(self, work: Work) -> bool:
         request = work.request
@@ -129,6 +145,9 @@ class Scheduler:
         request.pages, request.num_cached = [], 0
 
 
+def _room(request: Request) -> int:
+    return request.max_length - len(request.tokens) - 1  # the pass adds a token of its own after the draft
+
+
 def _decode(request: Request) -> Work:
-    room = request.max_length - len(request.tokens) - 1  # the pass adds a token of its own after the draft
-    return Work(request, 1, min(request.max_draft_tokens, room))
+    return Work(request, 1, 0 if request.drafts_vary else min(request.max_draft_tokens, _room(request)))

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from foredraft.layers.shapes import StackShape
 from foredraft.ops.protocol import HeadNorms, Linear, Norm, Ops
+from foredraft.ops.quantised import unquantised
 
 TensorSource = Callable[[str], Tensor]
 """A checkpoint's tensor, or a trainer's parameter, by name. Vectors come as float32."""
 
 QUERY_GATE = "self_attn.query_gate"
 """A name for the half of a gated `q_proj` that is no query."""
+
+ROUTERS = ("mlp.gate", "mlp.shared_expert_gate")
+"""Never quantised: they are small, and a rounding error in them swaps whole experts."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class LayerLoader:
         biased = projections[0].replace(QUERY_GATE, "self_attn.q_proj") in self.shape.biased
         return self.ops.linear(
             [self.tensor(f"{name}.weight") for name in projections],
-            self.dtype,
+            unquantised(self.dtype) if projections[0] in ROUTERS else self.dtype,
             biases=[self.tensor(f"{name}.bias") for name in projections] if biased else None,
             norm=self.norm(norm) if norm else None,
             gated=gated,

@@ -9,6 +9,7 @@ import torch
 from foredraft.cache.kv import CacheShape
 from foredraft.cache.recurrent import RecurrentShape
 from foredraft.ops.protocol import DeltaShape, Routing
+from foredraft.ops.quantised import unquantised
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -78,7 +79,7 @@ class StackShape:
         windows = [mask.window or 0 for mask in self.masks]
         window = max(windows, default=None) if all(windows) else None
         recurrent = RecurrentShape(len(self.delta_layers), self.delta) if self.delta and self.delta_layers else None
-        return CacheShape(len(self.masks), self.kv_heads, self.head_size, dtype, window, recurrent)
+        return CacheShape(len(self.masks), self.kv_heads, self.head_size, unquantised(dtype), window, recurrent)
 
     def tensor_shapes(self, prefix: str) -> Shapes:
         shapes: Shapes = {}

@@ -15,10 +15,12 @@ from foredraft.errors import CheckpointError
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.stack import Addends, Stack
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.quantised_cache import QuantisedCache
 from foredraft.models.spec import HEAD, MTP_PREFIX, TargetSpec
 from foredraft.models.vision.tower import VisionTower
 from foredraft.models.weights import PRECISIONS, Weights, require_memory
 from foredraft.ops.protocol import Ops
+from foredraft.ops.quantised import for_tables
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +44,10 @@ class Target:
         self.ops = ops
         self.spec = spec
         self.cache_shape = spec.stack.cache_shape(self.dtype)
-        self.embedding = ops.linear([weights.read(embedding)], self.dtype)
-        self.head = ops.linear([weights.read(HEAD)], self.dtype) if own_head else self.embedding
-        self._stack = Stack(ops, spec.stack, weights.read, prefix, self.dtype)
+        cached, table_dtype = QuantisedCache(weights), for_tables(self.dtype)
+        self.embedding = ops.linear([cached.read(embedding, table_dtype)], table_dtype)
+        self.head = ops.linear([cached.read(HEAD, table_dtype)], table_dtype) if own_head else self.embedding
+        self._stack = Stack(ops, spec.stack, partial(cached.read, dtype=self.dtype), prefix, self.dtype)
 
     def forward(self, batch: Batch, cache: ModelCache, taps: Sequence[int] = ()) -> TargetOutput:
         rotation = self.spec.rotary.on_axes(batch.positions)

@@ -13,12 +13,18 @@ from foredraft.errors import CheckpointError, InsufficientMemoryError, TensorErr
 from foredraft.layers.shapes import Shapes
 from foredraft.memory import available_bytes, format_bytes
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.ops import quantised
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8, "int4": quantised.INT4}
 WEIGHTS_FILE = "model.safetensors"
+
+QUANTISED_MARK = {"foredraft.quantised": "1"}
+"""In the metadata of a file whose I8 tensors are matrices in the layout of `ops.quantised`, with its version."""
 
 _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+_OUR_INT8 = "int8 in groups"
+_INT8_GROUP_BYTES = quantised.group_bytes(torch.int8)
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,17 @@ class Weights:
         """`renamed` maps the other beginnings that tensors' names may have to the ones that we use."""
         self._name = checkpoint.name
         self._entries: dict[str, _Entry] = {}
-        for path in _weight_files(checkpoint):
+        self.files = _weight_files(checkpoint)
+        for path in self.files:
             try:
                 with safe_open(path, framework="pt") as file:
+                    ours = QUANTISED_MARK.items() <= (file.metadata() or {}).items()
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         tensor = file.get_slice(name)
-                        self._entries[_rename(name, renamed or {})] = _Entry(
-                            path, name, tuple(tensor.get_shape()), tensor.get_dtype()
-                        )
+                        shape, kind = tuple(tensor.get_shape()), tensor.get_dtype()
+                        if ours and kind == "I8" and len(shape) == 2 and not shape[1] % _INT8_GROUP_BYTES:
+                            shape, kind = (shape[0], shape[1] // _INT8_GROUP_BYTES * quantised.GROUP_SIZE), _OUR_INT8
+                        self._entries[_rename(name, renamed or {})] = _Entry(path, name, shape, kind)
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is cut off or damaged ({error}); download it again") from error
 
@@ -57,7 +66,7 @@ class Weights:
             entry = self._entries.get(name)
             if entry is None:
                 raise TensorError(f"{self._name} lacks the tensor {name}; use a complete, unquantised checkpoint")
-            if entry.kind not in _FLOAT_TYPES:
+            if entry.kind not in (*_FLOAT_TYPES, _OUR_INT8):
                 raise TensorError(
                     f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; use bf16, fp16 or fp32"
                 )
@@ -75,15 +84,17 @@ class Weights:
     def check_finite(self, names: Iterable[str]) -> None:
         """For a drafter. A target's damage shows in its logits, but verification would hide a drafter's."""
         for name in names:
-            if not torch.stack(self.read(name).aminmax()).isfinite().all():
+            tensor = self.read(name)
+            numbers = tensor if tensor.is_floating_point() else quantised.values_and_scales(tensor)[1]
+            if not torch.stack(numbers.aminmax()).isfinite().all():
                 raise TensorError(f"{self._name} has numbers that are not finite in {name}; download it again")
 
     def dtype_for(self, precision: str) -> torch.dtype:
         """`auto` rounds nothing: it gives bf16 only if every matrix is stored so, and widens fp16 to fp32."""
         if precision != "auto":
             return PRECISIONS[precision]
-        matrices = (entry for entry in self._entries.values() if len(entry.shape) >= 2 and min(entry.shape) > 1)
-        return torch.bfloat16 if all(entry.kind == "BF16" for entry in matrices) else torch.float32
+        kinds = {entry.kind for entry in self._entries.values() if len(entry.shape) >= 2 and min(entry.shape) > 1}
+        return torch.int8 if _OUR_INT8 in kinds else torch.bfloat16 if kinds <= {"BF16"} else torch.float32
 
     def read(self, name: str) -> Tensor:
         """Matrices come as stored, mapped from the file; vectors as float32 copies.
@@ -108,10 +119,14 @@ def _rename(name: str, renamed: Mapping[str, str]) -> str:
     return next((new + name.removeprefix(old) for old, new in renamed.items() if name.startswith(old)), name)
 
 
+def weight_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
+    return round(sum(map(math.prod, shapes.values())) * quantised.bytes_per_weight(dtype))
+
+
 def require_memory(name: str, shapes: Shapes, dtype: torch.dtype) -> None:
-    needed, available = sum(map(math.prod, shapes.values())) * dtype.itemsize, available_bytes()
+    needed, available = weight_bytes(shapes, dtype), available_bytes()
     if needed > available:
-        halving = ", or bf16 weights" if dtype == torch.float32 else ""
+        halving = {torch.float32: ", or bf16 weights", torch.bfloat16: ", or int8 weights"}.get(dtype, "")
         raise InsufficientMemoryError(
             f"{name} needs {format_bytes(needed)} of memory for its weights, but {format_bytes(available)} is free; "
             f"use a smaller model{halving}"

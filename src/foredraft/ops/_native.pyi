@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -6,17 +7,28 @@ from numpy.typing import NDArray
 _Array: TypeAlias = NDArray[Any]
 
 def supports(isa: str, /) -> bool: ...
+def made_by_intel() -> bool: ...
 def race(scores: _Array, token_ids: _Array, keys: _Array, /) -> list[int]: ...
+
+class Format(Enum):
+    FP32 = 0
+    BF16 = 1
+    BF16_PAIRS = 2
+    INT8 = 3
+    INT4 = 4
 
 class Matrix:
     def __init__(
         self,
         panels: _Array,
+        format: Format,
+        lanes: int,
+        depth: int,
         width: int,
-        gated: bool,
-        bias: _Array | None,
-        norm: _Array | None,
-        epsilon: float,
+        gated: bool = False,
+        bias: _Array | None = None,
+        norm: _Array | None = None,
+        epsilon: float = 0.0,
         count: int = 1,
     ) -> None: ...
 
@@ -66,6 +78,7 @@ class Kernels:
     def lanes(self) -> int: ...
     def norm(self, input: _Array, weight: _Array, epsilon: float, output: _Array) -> None: ...
     def linear(self, input: _Array, matrix: Matrix, output: _Array, add: bool) -> None: ...
+    def best(self, logits: _Array, columns: _Array, chances: _Array) -> None: ...
     def gate(self, values: _Array, gates: _Array) -> None: ...
     def add_weighted(self, sources: _Array, places: Sequence[int], weights: _Array, output: _Array) -> None: ...
     def grouped_linear(

@@ -13,23 +13,24 @@ from foredraft.batch import Visibility
 from foredraft.errors import OptionError
 from foredraft.ops import _native
 from foredraft.ops.cpu_experts import PackedExperts
-from foredraft.ops.panels import Arena, as_array, by_row, in_panels
+from foredraft.ops.panels import Arena, Packer, Panels, as_array, in_panels
 from foredraft.ops.protocol import DeltaWeights, ExpertSource, Floats, HeadNorms, Ids, Keys, Norm, Routing, Scan
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")
+INSTRUCTION_SETS = ("avx512-bf16", "avx512-vnni", "avx512", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable")
 
 
 def supported_instruction_sets() -> list[str]:
-    return [isa for isa in INSTRUCTION_SETS if _native.supports(isa)]
+    """The preferred one first. Intel's bf16 dot product is no faster than its fp32 products, and it rounds more."""
+    supported = [isa for isa in INSTRUCTION_SETS if _native.supports(isa)]
+    return sorted(supported, key=lambda isa: isa == "avx512-bf16" and _native.made_by_intel())
 
 
 class PackedLinear:
-    def __init__(self, kernels: _native.Kernels, matrix: _native.Matrix, by_row: Tensor, width: int) -> None:
+    def __init__(self, kernels: _native.Kernels, panels: Panels, matrix: _native.Matrix) -> None:
         self._multiply = kernels.linear
-        self._lanes = kernels.lanes
         self._matrix = matrix
-        self._by_row = by_row  # the packed memory, viewed as [panels, 2, lanes, in]
-        self._width = width
+        self._panels = panels
+        self._width = panels.width
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -42,9 +43,7 @@ class PackedLinear:
         return residual
 
     def rows(self, ids: Sequence[int]) -> Tensor:
-        vectors, lanes = np.divmod(np.asarray(ids), self._lanes)
-        found = as_array(self._by_row)[vectors // 2, vectors % 2, lanes]
-        return torch.from_numpy(np.ascontiguousarray(found)).view(self._by_row.dtype).float()
+        return self._panels.rows(ids)
 
 
 class NativeCacheLayer:
@@ -99,8 +98,9 @@ class CpuOps:
         if isa not in supported:
             raise OptionError(f"FOREDRAFT_ISA is {isa!r}, but this processor runs only {', '.join(supported)}")
         self.description = f"cpu ({isa})"
+        self.draft_precision = "auto" if isa == "portable" else "int8"  # which it has no dot product for
         self._kernels = _native.Kernels(isa, threads)
-        self._arena = Arena()
+        self._packer = Packer(self._kernels.lanes, isa == "avx512-bf16", Arena())
 
     def linear(
         self,
@@ -112,17 +112,14 @@ class CpuOps:
         gated: bool = False,
     ) -> PackedLinear:
         lanes = self._kernels.lanes
-        source = in_panels(weights, lanes, gated)
-        (panels,) = self._arena.panels_for(source, dtype)
-        by_row(panels).copy_(source)
+        panels = Panels(self._packer, weights, dtype, gated)
+        panels.fill(weights)
         bias = None if biases is None else as_array(in_panels([b[:, None] for b in biases], lanes, gated).flatten())
-        width = len(weights[0]) if gated else sum(len(weight) for weight in weights)
         norm_weight, epsilon = (as_array(norm.weight), norm.epsilon) if norm else (None, 0.0)
-        matrix = _native.Matrix(as_array(panels), width, gated, bias, norm_weight, epsilon)
-        return PackedLinear(self._kernels, matrix, by_row(panels), width)
+        return PackedLinear(self._kernels, panels, panels.matrix(bias, norm_weight, epsilon))
 
     def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> PackedExperts:
-        return PackedExperts(self._kernels, self._arena, source, routing, dtype)
+        return PackedExperts(self._kernels, self._packer, source, routing, dtype)
 
     def delta_rule(self, weights: DeltaWeights) -> NativeDeltaRule:
         return NativeDeltaRule(self._kernels, weights)
@@ -134,9 +131,9 @@ class CpuOps:
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         columns, width = 2 * self._kernels.lanes, right.shape[1]
         padded = functional.pad(right, (0, -width % columns)) if width % columns else right
-        panels = padded.unflatten(1, (-1, columns)).transpose(0, 1).contiguous()
+        panels = padded.unflatten(1, (-1, columns)).transpose(0, 1).contiguous().flatten(1).view(torch.uint8)
         out = torch.empty(len(left), width)
-        matrix = _native.Matrix(panels.detach().numpy(), width, False, None, None, 0.0)
+        matrix = _native.Matrix(panels.numpy(), _native.Format.FP32, self._kernels.lanes, len(right), width)
         self._kernels.linear(left.detach().contiguous().numpy(), matrix, out.numpy(), False)
         return out
 
@@ -163,6 +160,11 @@ class CpuOps:
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         return _native.race(scores, token_ids, keys)
+
+    def best(self, logits: Floats, count: int) -> tuple[Ids, Floats]:
+        columns, chances = np.empty((len(logits), count), np.int64), np.empty((len(logits), count), np.float32)
+        self._kernels.best(logits, columns, chances)
+        return columns, chances
 
     def argmax(self, logits: Tensor) -> list[int]:
         # NumPy's is vectorised, and many times faster than PyTorch's on the CPU.

@@ -5,27 +5,25 @@ import torch
 from torch import Tensor
 
 from foredraft.ops import _native
-from foredraft.ops.panels import Arena, as_array, by_row, in_panels
+from foredraft.ops.panels import Packer, Panels, as_array
 from foredraft.ops.protocol import ExpertSource, Floats, Ids, Routing
 
 
 class PackedExperts:
     def __init__(
-        self, kernels: _native.Kernels, arena: Arena, source: ExpertSource, routing: Routing, dtype: torch.dtype
+        self, kernels: _native.Kernels, packer: Packer, source: ExpertSource, routing: Routing, dtype: torch.dtype
     ) -> None:
         self._kernels = kernels
         self._routing = routing
-        count = routing.num_experts
-        panels: list[Tensor] = []
-        for expert in range(count):
-            gate, up, down = source(expert)
-            grouped = in_panels([gate, up], kernels.lanes, True), in_panels([down], kernels.lanes, False)
-            panels = panels or [arena.panels_for(matrix, dtype, count) for matrix in grouped]
-            for packed, matrix in zip(panels, grouped, strict=True):
-                by_row(packed[expert]).copy_(matrix)
-        self._mlp_size = len(gate)
-        self._gate_up = _native.Matrix(as_array(panels[0].flatten(0, 1)), len(gate), True, None, None, 0.0, count)
-        self._down = _native.Matrix(as_array(panels[1].flatten(0, 1)), len(down), False, None, None, 0.0, count)
+        first = source(0)
+        gate_up = Panels(packer, first[:2], dtype, True, routing.num_experts)
+        down = Panels(packer, first[2:], dtype, False, routing.num_experts)
+        for expert in range(routing.num_experts):
+            matrices = source(expert) if expert else first
+            gate_up.fill(matrices[:2], expert)
+            down.fill(matrices[2:], expert)
+        self._mlp_size = gate_up.width
+        self._gate_up, self._down = gate_up.matrix(), down.matrix()
 
     def add_to(self, residual: Tensor, inputs: Tensor, scores: Tensor) -> Tensor:
         chosen, weights = self._route(as_array(scores))

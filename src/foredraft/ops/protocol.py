@@ -146,6 +146,10 @@ class Ops(Protocol):
     @property
     def description(self) -> str: ...
 
+    @property
+    def draft_precision(self) -> str:
+        """What `--draft-weights auto` comes to: the fastest that keeps acceptance, or auto for the checkpoint's own."""
+
     def linear(
         self,
         weights: Sequence[Tensor],
@@ -157,7 +161,8 @@ class Ops(Protocol):
     ) -> Linear:
         """Prepare matrices of shape [out, in], kept as `dtype`, that read the same (normed) input.
 
-        Their outputs are concatenated. With `gated` there are two, and the result is silu(first) * second.
+        They may come in any precision, quantised too. Their outputs are concatenated.
+        With `gated` there are two, and the result is silu(first) * second.
         """
 
     def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> Experts: ...
@@ -189,6 +194,9 @@ class Ops(Protocol):
 
         `token_ids` has one row for all, or one for each.
         """
+
+    def best(self, logits: Floats, count: int) -> tuple[Ids, Floats]:
+        """Each row's best columns, in order, and their softmax over the whole row."""
 
     def argmax(self, logits: Tensor) -> list[int]:
         """Each row's best column, the lowest on a tie."""

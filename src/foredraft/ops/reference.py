@@ -1,6 +1,6 @@
-"""The PyTorch twin of every kernel. Products, norms and rotation are differentiable, so training uses them too."""
+"""The PyTorch twin of every kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from foredraft.batch import PAGE_SIZE, Visibility, pages_for
+from foredraft.ops import quantised
 from foredraft.ops.delta import TorchDeltaRule
 from foredraft.ops.gumbel import gumbel
 from foredraft.ops.protocol import DeltaWeights, ExpertSource, Floats, HeadNorms, Ids, Keys, Norm, Routing, Scan
 
-_WIDENED_ELEMENTS = 1 << 19  # bf16 weights are widened in blocks that stay in the processor's cache
+_WIDENED_ELEMENTS = 1 << 19  # weights are widened in blocks that stay in the processor's cache
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -43,12 +44,12 @@ class TorchLinear:
     biases: Sequence[Tensor] | None
     norm: Norm | None
     gated: bool
-    multiply: Callable[[Tensor, Tensor], Tensor]
+    depth: int
 
     def __call__(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         if self.norm is not None:
             inputs = rms_norm(inputs, self.norm.weight, self.norm.epsilon)
-        parts = [self.multiply(inputs, weight) for weight in self.weights]
+        parts = [_multiply(inputs, weight) for weight in self.weights]
         if self.biases is not None:
             parts = [part + bias for part, bias in zip(parts, self.biases, strict=True)]
         if self.gated:
@@ -60,7 +61,7 @@ class TorchLinear:
 
     def rows(self, ids: Sequence[int]) -> Tensor:
         (weight,) = self.weights
-        return weight[list(ids)].float()
+        return quantised.converted(weight[list(ids)], torch.float32)[:, : self.depth]
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:
@@ -70,8 +71,10 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
 def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32:
         return functional.linear(inputs, weight)
+    if not weight.is_floating_point():
+        inputs = quantised.rounded_inputs(inputs)
     blocks = weight.split(max(1, _WIDENED_ELEMENTS // weight.shape[1]))
-    return _side_by_side([functional.linear(inputs, block.float()) for block in blocks])
+    return _side_by_side([functional.linear(inputs, quantised.converted(block, torch.float32)) for block in blocks])
 
 
 @dataclass(frozen=True)
@@ -126,10 +129,7 @@ class TorchCacheLayer:
 
 class TorchOps:
     description = "torch"
-
-    def __init__(self, multiply: Callable[[Tensor, Tensor], Tensor] = _multiply) -> None:
-        """`multiply` takes inputs [rows, in] and a weight [out, in]."""
-        self._multiply = multiply
+    draft_precision = "auto"
 
     def linear(
         self,
@@ -140,9 +140,9 @@ class TorchOps:
         norm: Norm | None = None,
         gated: bool = False,
     ) -> TorchLinear:
-        # A copy lets go of the mapped checkpoint file. A parameter in training must stay the same tensor.
-        kept = [weight.to(dtype, copy=not weight.requires_grad) for weight in weights]
-        return TorchLinear(kept, biases, norm, gated, self._multiply)
+        # A copy lets go of the mapped checkpoint file.
+        kept = [quantised.converted(weight, dtype).clone() for weight in weights]
+        return TorchLinear(kept, biases, norm, gated, quantised.depth_of(weights[0]))
 
     def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> TorchExperts:
         matrices = map(source, range(routing.num_experts))
@@ -186,6 +186,10 @@ class TorchOps:
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         return list((scores + gumbel(keys[:, None], token_ids)).argmax(1).tolist())
+
+    def best(self, logits: Floats, count: int) -> tuple[Ids, Floats]:
+        chances, columns = torch.from_numpy(logits).softmax(1).topk(count)
+        return columns.numpy(), chances.numpy()
 
     def argmax(self, logits: Tensor) -> list[int]:
         return logits.argmax(dim=1).tolist()

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from foredraft.ops.gumbel import uniform
+from foredraft.ops.gumbel import gumbel, uniform
 from foredraft.ops.protocol import Floats, Ids, Keys, Ops
 from foredraft.sampling import noise, processing
 from foredraft.sampling.draw import Draw
 from foredraft.sampling.noise import Stream
+
+_SHORT_LIST = 32  # of a drafter's tokens, which a tree's noise and penalties may reorder
 
 
 class Sampler:
@@ -41,6 +43,28 @@ class Sampler:
         columns = np.arange(logits.shape[1]) if token_ids is None else token_ids
         spread[np.arange(len(draws))[:, None], columns] = _distributions(processed, draws)
         return tokens, spread
+
+    def rank(
+        self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None, count: int
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """A drafter's best guesses at each of the target's draws, with the chance that it gives each.
+
+        The target will take the best of its logits plus the temperature times the noise, which is known already. So
+        only the logits are in doubt, as in greedy decoding.
+        """
+        plain = not any(draw.rules.adjusts or draw.rules.params.temperature for draw in draws)
+        columns, chances = self._ops.best(logits, min(logits.shape[1], count if plain else _SHORT_LIST))
+        rows = np.arange(len(draws))[:, None]
+        ids = columns if token_ids is None else token_ids[columns] if token_ids.ndim == 1 else token_ids[rows, columns]
+        if plain:
+            return ids.tolist(), chances.tolist()
+        scores = self._processed(np.nan_to_num(logits[rows, columns]), draws, ids).astype(np.float64)
+        if sampled := _sampled_rows(draws):
+            noise = gumbel(_keys([draws[row] for row in sampled], Stream.TARGET)[:, None], ids[sampled])
+            temperatures = np.array([[draws[row].rules.params.temperature] for row in sampled]).clip(1e-30, 1e30)
+            scores[sampled] = (scores[sampled] + noise) * temperatures
+        odds, order = np.exp(scores - scores.max(1, keepdims=True)), (-scores).argsort(1)[:, :count]
+        return ids[rows, order].tolist(), (odds[rows, order] * (chances.sum(1) / odds.sum(1))[:, None]).tolist()
 
     def judge(self, logits: Floats, draws: Sequence[Draw], proposals: Sequence[int], draft_probs: Floats) -> list[int]:
         """The ratio rule: keep a proposal with probability target / draft, or else draw from what the draft lacked."""

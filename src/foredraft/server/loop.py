@@ -44,7 +44,7 @@ class EngineLoop:
                 max_model_len=limits.max_model_len,
                 max_num_seqs=limits.max_num_seqs,
                 drafter=loaded.drafter_name,
-                draft_tokens=limits.draft_tokens,
+                draft_tokens="auto" if limits.planned and engine.drafters else limits.draft_tokens,
             )
         )
 

@@ -81,7 +81,7 @@ class Ready:
     max_model_len: int
     max_num_seqs: int
     drafter: str | None
-    draft_tokens: int
+    draft_tokens: int | str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +115,10 @@ class Step(NamedTuple):
     predicted: bool
     accepted_text: str
     own_text: str
-    rejected_text: str
+    rejected_text: str  # of a tree, its likeliest branch after the accepted tokens
+    depth: int
+    num_predicted: int
+    num_predicted_accepted: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

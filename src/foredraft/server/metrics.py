@@ -40,7 +40,7 @@ class Metrics:
             self._drafts.inc()
             self._drafted.inc(step.num_drafted)
             self._accepted.inc(step.num_accepted)
-            for position in range(step.num_drafted):
+            for position in range(step.depth):
                 self._by_position.labels(position).inc(position < step.num_accepted)
 
     def _gauge(self, name: str, meaning: str, read: Callable[[Load], float]) -> None:

@@ -24,15 +24,17 @@ class Reporter:
             first, *others = request.tokens[: request.num_prompt_tokens]
             opening = Scored(self._token_bytes[first], None, shown=first not in self._hidden)
             prompt_logprobs = [opening, *self._scored(others, reply.prompt_logprobs)]
-        rejected = self._tokenizer.decode(step.draft.tokens[step.num_accepted :])
-        sizes = len(step.draft.tokens), step.num_accepted
+        draft, nodes = step.draft, step.accepted_nodes
+        rejected = self._tokenizer.decode(draft.first_branch(*nodes[-1:]))
+        sizes = len(draft.tokens), len(nodes), bool(draft.predicted)
+        predicted = len(draft.predicted), sum(node in draft.predicted for node in nodes)
         return Output(
             index=index,
             text=delta.text,
             token_ids=delta.token_ids,
             logprobs=self._scored(delta.token_ids, reply.logprobs[-len(delta.token_ids) :]),
             prompt_logprobs=prompt_logprobs,
-            step=Step(*sizes, step.draft.predicted, step.accepted_text, step.own_text, rejected),
+            step=Step(*sizes, step.accepted_text, step.own_text, rejected, draft.depth, *predicted),
             cached_tokens=min(reply.cached_tokens, request.num_prompt_tokens),
             reasoning_tokens=reply.rules.guide.num_thinking_tokens if reply.rules.guide else 0,
             finish_reason=reply.finish_reason,

@@ -82,9 +82,12 @@ class Generation:
                 counts["cached"] += output.cached_tokens
                 metrics.cached_tokens.inc(output.cached_tokens)
                 metrics.prompt_tokens.inc(len(self._accepted.prompt_tokens[output.index // self._body.n]))
-        for kind in ("draft", "prediction") if step.predicted else ("draft",):
-            counts[f"accepted_{kind}_tokens"] += step.num_accepted
-            counts[f"rejected_{kind}_tokens"] += step.num_drafted - step.num_accepted
+        for kind, offered, accepted in (
+            ("draft", step.num_drafted, step.num_accepted),
+            ("prediction", step.num_predicted, step.num_predicted_accepted),
+        ):
+            counts[f"accepted_{kind}_tokens"] += accepted
+            counts[f"rejected_{kind}_tokens"] += offered - accepted
         metrics.generated_tokens.inc(len(output.token_ids))
         metrics.record_step(step)
         if output.finish_reason:

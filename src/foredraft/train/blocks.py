@@ -1,59 +1,124 @@
 """Attention for many blocks of one sample at once, each seeing what it would see when served."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.ops.protocol import HeadNorms
-from foredraft.ops.reference import rotate_heads
+from foredraft.layers.shapes import Mask
+from foredraft.ops.protocol import HeadNorms, Norm
+from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.examples import Example
+
+_ROWS_PER_CALL = 224  # every row of a call is scored against every other, so more would waste more
+_ROW_MULTIPLE, _KEY_MULTIPLE = 32, 64  # few sizes, since each new one costs PyTorch a new kernel
 
 
 class BlockAttention:
-    """A block sees the context strictly before its anchor, and itself causally.
+    """A block sees the context strictly before its anchor, and itself.
 
     The context row at the anchor is unknown when drafting, and would give the first label away.
     """
 
-    def __init__(self, spec: DFlashSpec, examples: Sequence[Example], context: Sequence[Tensor]) -> None:
-        """`context` has each layer's [keys; values] for the examples' context rows, end to end."""
-        self._examples = examples
+    def __init__(self, ops: TrainingOps, spec: DFlashSpec, examples: Sequence[Example], context: Sequence[Tensor]):
+        """`context` has each layer's [keys; values] for the examples' context rows, end to end, and then padding."""
+        self._ops = ops
+        self._shape = spec.stack
         self._context = context
-        self._heads = spec.stack.kv_heads
-        self._context_lengths = [example.context_length for example in examples]
-        indices = [
-            example.anchors[:, None] + torch.arange(spec.block_rows(example.draft_tokens)) for example in examples
+        self._context_lengths = [len(example.context) for example in examples]
+        indices = [e.anchors[:, None] + torch.arange(spec.block_rows(e.draft_tokens)) for e in examples]
+        self._parts = [
+            (number, part)
+            for number, each in enumerate(indices)
+            for part in each.chunk(-(-each.numel() // _ROWS_PER_CALL))
         ]
-        self.row_counts = [block_indices.numel() for block_indices in indices]
-        self._rotation = spec.rotary([i for block_indices in indices for i in block_indices.flatten().tolist()])
-        self._context_rotation = spec.rotary([i for length in self._context_lengths for i in range(length)])
+        self._masks = {
+            mask: [
+                _bias(mask, part, examples[number].context).to(ops.device, ops.dtype) for number, part in self._parts
+            ]
+            for mask in set(spec.stack.masks)
+        }
+        context_indices = [index for example in examples for index in example.context]
+        self._rotation, self._context_rotation = (
+            spec.rotary(each).to(ops.device, ops.dtype)[:, None]
+            for each in (torch.cat([each.flatten() for each in indices]).tolist(), context_indices)
+        )
 
     def __call__(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
-        block = rotate_heads(qkv, self._rotation, norms, self._heads, self._rotation.shape[1])
-        context = rotate_heads(
-            self._context[layer], self._context_rotation, norms, self._heads, self._rotation.shape[1]
-        )[1:]
-        parts = [part.split(self.row_counts) for part in block] + [
-            part.split(self._context_lengths) for part in context
-        ]
-        return torch.cat(list(map(_attend, [example.anchors for example in self._examples], *parts)))
+        assert norms is not None, "the layers are Qwen3's"
+        shape, sizes = self._shape, [part.numel() for _, part in self._parts]
+        queries, keys, values = qkv.unflatten(1, (-1, shape.head_size)).split([shape.heads, *[shape.kv_heads] * 2], 1)
+        context = self._context[layer][: len(self._context_rotation)]
+        context_keys, context_values = context.unflatten(1, (2, shape.kv_heads, -1)).unbind(1)
+        queries = self._placed(queries, Norm(norms.query, norms.epsilon), self._rotation).split(sizes)
+        keys = self._placed(keys, Norm(norms.key, norms.epsilon), self._rotation).split(sizes)
+        context_keys = self._placed(context_keys, Norm(norms.key, norms.epsilon), self._context_rotation)
+        contexts = context_keys.split(self._context_lengths), context_values.split(self._context_lengths)
+        attended = []
+        for (number, _), bias, query, *own in zip(
+            self._parts, self._masks[shape.masks[layer]], queries, keys, values.split(sizes), strict=True
+        ):
+            seen_keys, seen_values = (
+                _by_head([earlier[number], rows], bias.shape[1]) for earlier, rows in zip(contexts, own, strict=True)
+            )
+            heads = _attend(_by_head([query], len(bias)), seen_keys, seen_values, bias)
+            attended.append(heads[:, : len(query)].transpose(0, 1))
+        return torch.cat(attended).flatten(1)
+
+    def _placed(self, heads: Tensor, norm: Norm, rotation: Tensor) -> Tensor:
+        placed: Tensor = _Rotate.apply(self._ops.norm(heads.contiguous(), norm), rotation)  # type: ignore[no-untyped-call]
+        return placed
 
 
-def _attend(
-    anchors: Tensor, queries: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor
-) -> Tensor:
-    """All but `anchors` are [rows, heads, head_size]. Below: b block, r and s rows in it, c context row."""
-    queries, keys, values = (part.unflatten(0, (len(anchors), -1)) for part in (queries, keys, values))
-    queries = queries * queries.shape[-1] ** -0.5
-    num_context, num_rows = len(context_keys), queries.shape[1]
-    unseen = torch.where(torch.arange(num_context) < anchors[:, None, None], 0.0, -torch.inf)
-    later = torch.full((num_rows, num_rows), -torch.inf).triu(1)
-    context_scores = torch.einsum("brhd,chd->hbrc", queries, context_keys) + unseen
-    own_scores = torch.einsum("brhd,bshd->hbrs", queries, keys) + later
-    context_weights, own_weights = (
-        torch.cat([context_scores, own_scores], -1).softmax(-1).split([num_context, num_rows], -1)
-    )
-    attended = torch.einsum("hbrc,chd->brhd", context_weights, context_values)
-    return (attended + torch.einsum("hbrs,bshd->brhd", own_weights, values)).flatten(2).flatten(0, 1)
+def _by_head(parts: list[Tensor], length: int) -> Tensor:
+    """From [rows, heads, size] to [heads, length, size], padded with zeros."""
+    padding = parts[0].new_zeros(length - sum(map(len, parts)), *parts[0].shape[1:])
+    return torch.cat([part.transpose(0, 1) for part in (*parts, padding)], dim=1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """On a CPU this is twice as fast as PyTorch's fused attention."""
+    if (group := len(queries) // len(keys)) > 1:
+        keys, values = keys.repeat_interleave(group, 0), values.repeat_interleave(group, 0)
+    return torch.baddbmm(bias, queries, keys.mT, alpha=queries.shape[-1] ** -0.5).softmax(-1) @ values
+
+
+class _Rotate(torch.autograd.Function):
+    """A rotation's gradient is the rotation back."""
+
+    @staticmethod
+    def forward(context: Any, heads: Tensor, rotation: Tensor) -> Tensor:
+        context.rotation = rotation
+        return _rotated(heads, rotation, 1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _rotated(gradient, context.rotation, -1), None
+
+
+def _rotated(heads: Tensor, rotation: Tensor, direction: int) -> Tensor:
+    (cosine, sine), half = rotation.chunk(2, dim=-1), rotation.shape[-1] // 2
+    x, y, rest = heads.tensor_split([half, 2 * half], dim=-1)
+    turned = torch.addcmul(x * cosine, y, sine, value=-direction), torch.addcmul(y * cosine, x, sine, value=direction)
+    return torch.cat([*turned, rest], dim=-1)
+
+
+def _bias(mask: Mask, indices: Tensor, context: range) -> Tensor:
+    """Minus infinity where a row cannot see: padded [rows, context rows + rows].
+
+    It is for blocks whose rows stand at `indices` [blocks, rows in a block].
+    """
+    num_blocks, size = indices.shape
+    own, earlier = indices.flatten(), torch.arange(context.start, context.stop)
+    blocks = torch.arange(num_blocks).repeat_interleave(size)
+    visible = torch.cat([earlier < indices[blocks, :1], blocks == blocks[:, None]], dim=1)
+    distances = own[:, None] - torch.cat([earlier, own])
+    if mask.causal:
+        visible &= distances >= 0
+    if mask.window:
+        visible &= distances.abs() < mask.window
+    bias = functional.pad(torch.where(visible, 0, -torch.inf), (0, -visible.shape[1] % _KEY_MULTIPLE), value=-torch.inf)
+    return functional.pad(bias, (0, 0, 0, -len(bias) % _ROW_MULTIPLE))

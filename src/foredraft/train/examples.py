@@ -1,19 +1,15 @@
-"""From samples to the blocks that a training step learns from."""
+"""From samples to the blocks that a batch learns from."""
 
-import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from foredraft.loops import loop_start
 from foredraft.train.recipe import Recipe
 from foredraft.train.samples import Sample
-
-_HELD_OUT_EVERY = 25
-_MAX_HELD_OUT = 48
 
 
 @dataclass(frozen=True)
@@ -23,64 +19,57 @@ class Example:
     sample: Sample
     anchors: Tensor  # [blocks] sequence indices
     draft_tokens: int
+    window: int | None = None  # how far back the drafter looks
 
-    @property
-    def context_length(self) -> int:
-        return int(self.anchors.max())
+    @cached_property
+    def context(self) -> range:
+        return range(max(0, int(self.anchors.min()) - self.window) if self.window else 0, int(self.anchors.max()))
 
-    @property
-    def label_indices(self) -> Tensor:
-        """[blocks, draft_tokens]. Those past the sample's end have no label."""
-        return self.anchors[:, None] + torch.arange(1, self.draft_tokens + 1)
-
-
-def anchors_of(sample: Sample) -> range:
-    """Every token of the reply that has another after it."""
-    return range(sample.num_prompt_tokens, len(sample.tokens) - 1)
+    @cached_property
+    def states(self) -> Tensor:
+        return self.sample.read_states()
 
 
-def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Samples to learn from and samples to hold out, each cut where it starts to loop."""
-    usable = [sample for sample in map(_without_loop, samples) if anchors_of(sample)]
-    held_out = range(1, len(usable), _HELD_OUT_EVERY)[:_MAX_HELD_OUT]
-    return [sample for i, sample in enumerate(usable) if i not in held_out], [usable[i] for i in held_out]
+class Slots:
+    """A batch's drafted tokens: every block's first, then every second, and so on.
+
+    The examples must come longest draft first, so that the blocks at each depth are the first of those before.
+    """
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        lengths = torch.cat([torch.full_like(example.anchors, example.draft_tokens) for example in examples])
+        self.present = torch.arange(int(lengths[0]))[:, None] < lengths  # [depths, blocks]
+        self.counts: list[int] = self.present.sum(1).tolist()  # by depth
+        self.depths, self.blocks = self.present.nonzero().unbind(1)
+        sizes = torch.tensor([len(example.sample.tokens) for example in examples])
+        owners = torch.repeat_interleave(torch.tensor([len(example.anchors) for example in examples]))[self.blocks]
+        before = torch.cat([example.anchors for example in examples])[self.blocks] + self.depths
+        self.labelled = before < sizes[owners] - 1  # a block may run past its reply's end
+        # A place counts through the examples' tokens end to end. The target's state there gives the label.
+        self.places = (sizes.cumsum(0) - sizes)[owners] + before.minimum(sizes[owners] - 2)
+        tokens = torch.cat([example.sample.tokens for example in examples])
+        self.previous, self.labels = tokens[self.places], tokens[self.places + 1]
 
 
-def _without_loop(sample: Sample) -> Sample:
-    start = loop_start(sample.tokens[sample.num_prompt_tokens :].tolist())
-    return sample if start is None else sample.truncated(sample.num_prompt_tokens + start)
+def draw_batch(samples: Sequence[Sample], recipe: Recipe, window: int | None, seed: int) -> list[Example]:
+    """Always as many rows, since each new size costs PyTorch a new kernel. An example's blocks share its context."""
+    generator, examples = random.Random(seed), []
+    weights = [len(sample.anchors) for sample in samples]
+    for draft_tokens, num_left in recipe.blocks_per_batch:
+        while num_left:
+            (sample,) = generator.choices(samples, weights)
+            count = min(num_left, recipe.blocks_per_example, len(sample.anchors))
+            examples.append(
+                Example(sample, torch.tensor(generator.sample(sample.anchors, count)), draft_tokens, window)
+            )
+            num_left -= count
+    return examples
 
 
-def commonest_tokens(samples: Sequence[Sample], vocab_size: int, limit: int) -> Tensor:
-    """Ascending ids. A token counts for less in a prompt, and among unseen ones a lower id is the commoner."""
+def tokens_by_frequency(samples: Sequence[Sample], vocab_size: int) -> Tensor:
+    """A token counts for less in a prompt, and once in a sample. Among equals, a lower id is the commoner."""
     counts = torch.zeros(vocab_size)
     for sample in samples:
-        weights = torch.where(torch.arange(len(sample.tokens)) < sample.num_prompt_tokens, 0.25, 1.0)
-        counts.index_add_(0, sample.tokens, weights)
-    return counts.argsort(descending=True, stable=True)[:limit].sort().values
-
-
-def steps(samples: Sequence[Sample], recipe: Recipe) -> Iterator[list[Example]]:
-    """Each step's examples, in an order that is the same on every run."""
-    step: list[Example] = []
-    for example in _examples(samples, recipe):
-        step.append(example)
-        if sum(len(example.anchors) for example in step) >= recipe.anchors_per_step:
-            yield step
-            step = []
-
-
-def _examples(samples: Sequence[Sample], recipe: Recipe) -> Iterator[Example]:
-    """An epoch uses every anchor once. Anchors that share an example share the cost of its context."""
-    lengths, odds = zip(*recipe.draft_length_odds, strict=True)
-    for epoch in itertools.count():
-        generator = random.Random(epoch)
-        groups = []
-        for sample in samples:
-            anchors = list(anchors_of(sample))
-            generator.shuffle(anchors)
-            count = max(1, round(len(anchors) / recipe.anchors_per_example))
-            groups += [(sample, anchors[group::count]) for group in range(count)]
-        generator.shuffle(groups)
-        for sample, anchors in groups:
-            yield Example(sample, torch.tensor(anchors), generator.choices(lengths, odds)[0])
+        counts[sample.tokens[: sample.num_prompt_tokens].unique()] += 0.25
+        counts[sample.tokens[sample.num_prompt_tokens :].unique()] += 1
+    return counts.argsort(descending=True, stable=True)

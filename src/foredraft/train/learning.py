@@ -1,85 +1,100 @@
-"""The second phase: gradient steps until the time is spent, with a checkpoint to resume from."""
+"""Gradient steps by the clock, with a checkpoint to resume from."""
 
-import itertools
+import json
+import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.errors import TrainingError
-from foredraft.files import replacing
-from foredraft.train import examples, objective
+from foredraft.train import evaluation, examples, objective
 from foredraft.train.optimizer import Soap
+from foredraft.train.parameters import Parameters
 from foredraft.train.recipe import Recipe
-from foredraft.train.samples import Sample, read_run_file
-from foredraft.train.student import Student
+from foredraft.train.samples import Sample, load_groups, save_groups
 
 _CHECKPOINT_SECONDS = 120
 _WARM_UP_STEPS = 4
 _DECAY_SHARE = 0.8  # of the time, at its end, over which the rates fall to zero
+_MEASUREMENTS = 8
+_MEASURING_SHARE = 0.03  # of the time
 
 
-@dataclass(frozen=True)
+@dataclass
 class Progress:
-    """Where learning stands. All of it is saved."""
-
-    parameters: dict[str, Tensor]
-    scales: dict[str, Tensor]
-    optimizer: dict[str, Tensor]
-    num_steps: int = 0
+    steps: int = 0
+    batches: int = 0
     seconds: float = 0.0
-
-    @classmethod
-    def load(cls, path: Path) -> "Progress":
-        tensors, metadata = read_run_file(path)
-        groups: dict[str, dict[str, Tensor]] = {"parameters": {}, "scales": {}, "optimizer": {}}
-        for key, tensor in tensors.items():
-            group, _, name = key.partition("/")
-            groups[group][name] = tensor.clone()
-        return cls(**groups, num_steps=int(metadata["steps"]), seconds=float(metadata["seconds"]))
-
-    def save(self, path: Path) -> None:
-        groups = {"parameters": self.parameters, "scales": self.scales, "optimizer": self.optimizer}
-        tensors = {f"{group}/{name}": t.detach().contiguous() for group in groups for name, t in groups[group].items()}
-        with replacing(path) as temporary:
-            save_file(tensors, temporary, {"steps": str(self.num_steps), "seconds": str(self.seconds)})
+    loss: float = 0.0  # a running mean
+    measured: list[tuple[float, float]] = field(default_factory=list)  # seconds of learning, and accept length
 
 
-def learn(
-    student: Student,
-    samples: Sequence[Sample],
-    recipe: Recipe,
-    progress: Progress,
-    seconds: float,
-    path: Path,
-    report: Callable[[Progress, float], None],
-) -> Progress:
-    """Go on from `progress`, for at least one step in all, until `seconds` are spent. `report` gets each loss.
+class Learner:
+    def __init__(self, parameters: Parameters, recipe: Recipe, path: Path) -> None:
+        """Goes on from the checkpoint at `path`, if there is one."""
+        self.parameters = parameters
+        self.progress = Progress()
+        self._recipe = recipe
+        self._path = path
+        self._optimizer = Soap(parameters.values, recipe, parameters.ops)
+        if path.exists():
+            groups, note = load_groups(path)
+            self.progress = Progress(**json.loads(note))
+            for name, values in parameters.values.items():
+                values.detach().copy_(groups["values"][name])
+            self._optimizer.state = {name: t.to(parameters.ops.device) for name, t in groups["optimizer"].items()}
+            self._optimizer.num_steps = self.progress.steps
 
-    The rates follow the clock, so that a run ends annealed on any machine.
-    """
-    optimizer = Soap(student.parameters, recipe, student.ops.matmul)
-    optimizer.state, optimizer.num_steps = progress.optimizer, progress.num_steps
-    started, saved = time.monotonic() - progress.seconds, progress
-    for step in itertools.islice(examples.steps(samples, recipe), progress.num_steps, None):
-        if progress.num_steps and progress.seconds >= seconds:
-            break
-        loss = objective.loss(student, step, recipe)
-        if not torch.isfinite(loss):
-            raise TrainingError(
-                f"the loss is {loss.item()} at step {progress.num_steps + 1}; check the target's weights"
-            )
-        loss.backward()
-        remaining_share = 1 - progress.seconds / seconds if progress.num_steps else 1
-        optimizer.step(min(1, (progress.num_steps + 1) / _WARM_UP_STEPS, remaining_share / _DECAY_SHARE))
-        elapsed = time.monotonic() - started
-        progress = Progress(student.parameters, student.scales, optimizer.state, optimizer.num_steps, elapsed)
-        if elapsed >= min(seconds, saved.seconds + _CHECKPOINT_SECONDS):
-            progress.save(path)
-            saved = progress
-        report(progress, loss.item())
-    return progress
+    def learn(
+        self,
+        samples: Sequence[Sample],
+        held_out: Sequence[Sample],
+        until: float,
+        total: float,
+        report: Callable[[], None],
+    ) -> None:
+        """Both times are seconds of learning, over the whole run. It takes at least one step in all.
+
+        The rates follow the clock, so that a run ends annealed on any machine.
+        """
+        progress = self.progress
+        started, saved_at, step_seconds = time.monotonic() - progress.seconds, progress.seconds, 0.0
+        while not progress.steps or progress.seconds + step_seconds < until:
+            self._step(samples, total)
+            step_seconds = time.monotonic() - started - progress.seconds
+            interval = total / _MEASUREMENTS
+            last_measured = progress.measured[-1][0] if progress.measured else 0
+            if held_out and last_measured + interval <= progress.seconds <= total - interval / 2:
+                accepted = evaluation.measure(self.parameters, held_out, self.draft_tokens, interval * _MEASURING_SHARE)
+                progress.measured.append((round(progress.seconds, 1), round(accepted.accept_length or 1, 3)))
+            progress.seconds = time.monotonic() - started
+            if progress.seconds >= saved_at + _CHECKPOINT_SECONDS:
+                saved_at = self._save()
+            report()
+        if progress.seconds > saved_at:
+            self._save()
+
+    @property
+    def draft_tokens(self) -> int:
+        return min(self._recipe.max_draft_tokens, self.parameters.spec.trained_tokens)
+
+    def _step(self, samples: Sequence[Sample], total: float) -> None:
+        progress, recipe, losses = self.progress, self._recipe, list[Tensor]()
+        for _ in range(recipe.batches_per_step(total)):
+            batch = examples.draw_batch(samples, recipe, self.parameters.window, progress.batches)
+            losses.append(objective.add_gradients(self.parameters, batch, recipe, progress.batches))
+            progress.batches += 1
+        if not math.isfinite(loss := float(sum(losses)) / len(losses)):
+            raise TrainingError(f"the loss is {loss} at step {progress.steps + 1}; check the target's weights")
+        progress.steps += 1
+        progress.loss += (loss - progress.loss) / min(progress.steps, 20)
+        remaining_share = 1 - progress.seconds / total if progress.seconds else 1
+        self._optimizer.step(min(1, progress.steps / _WARM_UP_STEPS, remaining_share / _DECAY_SHARE))
+
+    def _save(self) -> float:
+        groups = {"values": self.parameters.values, "optimizer": self._optimizer.state}
+        save_groups(self._path, groups, json.dumps(asdict(self.progress)))
+        return self.progress.seconds

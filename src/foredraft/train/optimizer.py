@@ -4,11 +4,12 @@ This is one-sided SOAP (Vyas and others, arXiv 2409.11321). A short run has few 
 a few directions that dwarf the rest; the rotation lets the others learn as fast.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.recipe import Recipe
 
 _MOMENTUM = 0.9
@@ -21,12 +22,12 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 class Soap:
-    def __init__(self, parameters: dict[str, Tensor], recipe: Recipe, matmul: Callable[[Tensor, Tensor], Tensor]):
+    def __init__(self, parameters: dict[str, Tensor], recipe: Recipe, ops: TrainingOps) -> None:
         self.state: dict[str, Tensor] = {}
         self.num_steps = 0
         self._parameters = parameters
         self._recipe = recipe
-        self._matmul = matmul
+        self._ops = ops
 
     @torch.no_grad()
     def step(self, rate_share: float) -> None:
@@ -34,14 +35,19 @@ class Soap:
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         self.num_steps += 1
         for key, values, gradient in self._blocks():
-            if values.ndim == 1:
-                values.sub_(self._adam(key, gradient), alpha=rate_share * self._recipe.vector_rate)
+            if values.ndim != 2 or ".own" in key:
+                rate = self._recipe.table_rate if ".own" in key else self._recipe.vector_rate
+                values.sub_(self._adam(key, gradient), alpha=rate_share * rate)
                 continue
-            rate, basis = rate_share * self._recipe.matrix_rate, self._basis(key, gradient)
+            gradient = gradient.to(self._ops.dtype)
+            rate, basis = rate_share * self._recipe.matrix_rate, self._basis(key, gradient).to(self._ops.dtype)
             update = self._matmul(self._adam(key, self._matmul(gradient, basis)), basis.T)
             values.mul_(1 - rate * self._recipe.weight_decay).sub_(update, alpha=rate)
         for parameter in self._parameters.values():
             parameter.grad = None
+
+    def _matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._ops.matmul(left, right).float()
 
     def _blocks(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """The feature projection is split by tap: one basis over all of its inputs would cost too much."""

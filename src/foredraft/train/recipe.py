@@ -1,74 +1,42 @@
-"""The drafter's shape and the settings that train it. docs/training.md gives the reasons."""
+"""A new drafter's shape, and the settings that train it. docs/training.md gives the comparisons behind them."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from foredraft.drafters.formats import DFLASH_ARCHITECTURE, FORMAT_VERSION
-from foredraft.models.spec import TargetSpec
 
 
 @dataclass(frozen=True)
 class Recipe:
     reply_share: float = 0.45  # of the time; the rest is for learning
-    max_reply_tokens: int = 224
+    max_reply_tokens: int = 256
+    max_prompt_tokens: int = 2048
+    repeat_temperature: float = 0.7  # for a prompt's second and later replies; its first is greedy
 
+    method: str = "dspark"
     num_layers: int = 2
-    attention_ratio: float = 2 / 3  # of the target's hidden size
-    mlp_ratio: float = 1.47
-    max_draft_vocab_size: int = 8192
+    attention_ratio: float = 1.0  # of the target's hidden size
+    mlp_ratio: float = 1.2
+    window: int = 512
+    head_type: str = "rnn"
+    rank: int = 128
+    max_draft_vocab_size: int = 16384
 
-    draft_length_odds: tuple[tuple[int, float], ...] = ((3, 0.75), (5, 0.2), (7, 0.05))
-    anchors_per_example: int = 64
-    anchors_per_step: int = 384
-    position_decay: float = 0.6
+    blocks_per_batch: tuple[tuple[int, int], ...] = ((7, 48), (5, 64), (3, 192), (2, 64))  # by length, longest first
+    blocks_per_example: int = 64
+    seconds_for_one_batch: float = 600  # of learning; a run four times as long takes two batches a step
+    num_common_tokens: int = 3072  # are in every batch's softmax, and have rows of their own in the heads' tables
+    num_drawn_tokens: int = 512  # the fewest that stand in for the rest of the vocabulary
+
     hard_label_share: float = 0.3
+    position_decay: float = 0.7  # of the weight, from one slot to the next
+    own_chance_share: float = 0.5  # of that decay, which the drafter's chance of the true token replaces
 
     matrix_rate: float = 1.5e-3
     vector_rate: float = 1e-2
+    table_rate: float = 2e-2
     weight_decay: float = 0.3
 
     @property
     def max_draft_tokens(self) -> int:
-        return max(length for length, _ in self.draft_length_odds)
+        return self.blocks_per_batch[0][0]
 
-
-def taps_for(target: TargetSpec) -> list[int]:
-    """An early state that names the token, one from the middle, and a late one that foresees the next token."""
-    last = target.stack.num_layers - 1
-    return sorted({min(2, last), min(round(0.625 * (last + 1)), last), last})
-
-
-def drafter_config(target: TargetSpec, recipe: Recipe, mask_token: int, draft_vocab_size: int) -> dict[str, Any]:
-    """A config.json in z-lab's format. It spells out every key that another engine might have to guess."""
-    hidden, head_size = target.stack.hidden_size, min(64, target.stack.head_size)
-    heads = max(2, round(recipe.attention_ratio * hidden / head_size))
-    return {
-        "architectures": [DFLASH_ARCHITECTURE],
-        "model_type": "qwen3",
-        "dtype": "bfloat16",
-        "hidden_size": hidden,
-        "intermediate_size": max(1, round(recipe.mlp_ratio * hidden / 32)) * 32,
-        "num_hidden_layers": recipe.num_layers,
-        "layer_types": ["full_attention"] * recipe.num_layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": heads,
-        "head_dim": head_size,
-        "attention_bias": True,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0,
-        "is_neox_style": True,
-        "is_causal": True,
-        "max_position_embeddings": target.context_length,
-        "vocab_size": target.vocab_size,
-        "draft_vocab_size": draft_vocab_size,
-        "tie_word_embeddings": False,
-        "num_target_layers": target.stack.num_layers,
-        "block_size": recipe.max_draft_tokens + 1,
-        "dflash_config": {
-            "target_layer_ids": [tap - 1 for tap in taps_for(target)],
-            "mask_token_id": mask_token,
-            "sample_from_anchor": False,
-        },
-        "foredraft": {"format_version": FORMAT_VERSION, "target": target.name},
-    }
+    def batches_per_step(self, learning_seconds: float) -> int:
+        return max(1, round((learning_seconds / self.seconds_for_one_batch) ** 0.5))

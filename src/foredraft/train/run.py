@@ -1,93 +1,181 @@
 """A training run from prompts to an exported drafter."""
 
+import json
 import os
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from foredraft.config import EngineConfig
-from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.formats import DrafterConfig
-from foredraft.drafters.selection import AUTO_DRAFT_TOKENS
-from foredraft.engine.loading import load
-from foredraft.errors import TrainingError
-from foredraft.memory import format_bytes
-from foredraft.prompt_files import Prompt
-from foredraft.train import examples, objective
+from foredraft.engine.loading import load_target
+from foredraft.errors import OptionError, TrainingError
+from foredraft.models.weights import PRECISIONS
+from foredraft.train import budget, evaluation, export, initial
+from foredraft.train.ancestor import Ancestor
+from foredraft.train.arithmetic import TrainingOps
+from foredraft.train.design import Design
 from foredraft.train.folder import RunFolder
-from foredraft.train.initial import initial_parameters
-from foredraft.train.learning import Progress, learn
-from foredraft.train.recipe import Recipe, drafter_config, taps_for
+from foredraft.train.learning import Learner
+from foredraft.train.parameters import MASK, Parameters, Start
+from foredraft.train.prompt_pool import PromptPool
+from foredraft.train.recipe import Recipe
 from foredraft.train.replies import ReplyWriter
-from foredraft.train.samples import STORED_DTYPE, SampleStore
-from foredraft.train.student import Student
+from foredraft.train.samples import load_groups, read_note, save_groups
+from foredraft.train.speed import measure_speeds
+
+_ROUND_SHARE = 0.25  # of the stored replies, which each round after the first renews
 
 Report = Callable[[float, str], None]
-"""Gets the seconds spent so far, and what is being done."""
+"""Gets the share of the work that is done, and what is being done."""
+
+
+@dataclass(frozen=True)
+class Job:
+    out: Path
+    method: str | None = None  # the recipe's, or that of `init`
+    init: str | None = None
+    raw: bool = False
+    format: str = "z-lab"
+    precision: str = "bf16"
+    max_disk_bytes: int | None = None
+    command: str = "foredraft train"  # for the model card
+    recipe: Recipe = field(default_factory=Recipe)
 
 
 class Run:
-    def __init__(
-        self, config: EngineConfig, prompts: Sequence[Prompt], out: Path, recipe: Recipe, *, raw: bool = False
-    ) -> None:
-        """Loads the target and checks every prompt, but writes nothing."""
-        self._folder = RunFolder(out, os.fspath(config.model), prompts, raw=raw)
-        self._recipe = recipe
-        self._loaded = load(config)
-        mixed = list(prompts)
-        random.Random(0).shuffle(mixed)
-        self._writer = ReplyWriter(
-            self._loaded, taps_for(self._loaded.target.spec), mixed, recipe.max_reply_tokens, raw=raw
-        )
+    """Writing and learning take turns, so that the stored replies stay within their room and are ever new."""
 
-    def disk_note(self) -> str:
-        spec = self._loaded.target.spec
-        token_bytes = (len(taps_for(spec)) + 1) * spec.stack.hidden_size * STORED_DTYPE.itemsize
-        num_tokens = sum(len(prompt.tokens) + self._recipe.max_reply_tokens for prompt in self._writer.prompts)
-        return (
-            f"The target's states take {format_bytes(token_bytes)} a token in {self._folder.state}: "
-            f"at most {format_bytes(token_bytes * num_tokens)}, if there is time for every prompt."
-        )
+    def __init__(self, config: EngineConfig, pool: PromptPool, job: Job) -> None:
+        """Loads the target and refuses what it can, but writes nothing."""
+        self._job, self._pool = job, pool
+        options = {"model": _lasting(config.model), "init": job.init and _lasting(job.init), "raw": job.raw}
+        self._folder = RunFolder(job.out, pool.held_out + pool.learned, options)
+        resumed = self._folder.start_path.exists()
+        loaded, selection = load_target(replace(config, drafter=job.init if job.init and not resumed else "none"))
+        self._loaded = budget.sized_for_replies(loaded, job.recipe)
+        target = loaded.target.spec
+        self._ancestor = Ancestor.load(selection, self._loaded) if job.init and not resumed else None
+        if resumed:
+            self._design = Design(**json.loads(read_note(self._folder.start_path)))
+        else:
+            new = Design.new(job.method or job.recipe.method, target, job.recipe, self._mask_token())
+            self._design = self._ancestor.design if self._ancestor else new
+        if job.method not in (None, self._design.method):
+            holder = job.out if resumed else job.init
+            raise OptionError(f"{holder} holds a {self._design.method} drafter, not {job.method}; leave --method out")
+        self._spec, self._config = self._design.spec(target), self._design.config(job.format, target)
+        if job.format == "speculators" and self._ancestor and MASK in self._ancestor.tensors:
+            raise OptionError("the speculators format cannot express this drafter's mask embedding; use --format z-lab")
+        self._writer = ReplyWriter(self._loaded, self._design.taps, pool, job.recipe, raw=job.raw)
+        self.ops = TrainingOps.fastest(loaded.target.ops)
+        self.disk_bytes = budget.disk_bytes(job.max_disk_bytes, self._spec, self._writer.token_bytes, job.out)
+        self.memory_bytes = budget.memory_bytes(loaded, self._writer.engine, self._spec, self._writer.token_bytes)
 
-    def train(self, seconds: float, report: Report) -> dict[str, Any]:
-        """Spend what is left of `seconds`, export the drafter, and return the record that its config carries."""
-        folder, recipe, target = self._folder, self._recipe, self._loaded.target
-        with folder.claimed():
-            store = SampleStore(folder.state)
-            progress = Progress.load(folder.progress_path) if folder.progress_path.exists() else None
-            self._writer.write(store, recipe.reply_share * seconds, lambda t, n: report(t, f"Writing replies: {n}"))
-            samples, held_out = examples.split(store.samples)
-            if not samples:
+    def train(self, times: budget.Times, report: Report) -> list[str]:
+        """Spend what is left of the time, export the drafter, and say how it does."""
+        job = self._job
+        with self._folder.claimed():
+            self._writer.open(self._folder.state)
+            learner = self._take_turns(times.work, report)
+            report(1, "Measuring on held-out replies")
+            record = self._record(learner, times.measuring)
+            self._config["foredraft"]["training"] = record
+            export.write_drafter(job.out, learner.parameters, self._config, PRECISIONS[job.precision])
+            results = _describe(record)
+            export.write_card(job.out, self._design.method, self._config, job.command, results)
+            report(1, "Measuring the speed")
+            prompts = filter(None, map(self._writer.encode, self._pool.held_out))
+            if speeds := measure_speeds(self._loaded, job.out, prompts, times.racing):
+                results.append(
+                    f"Speedup: {speeds.drafted / speeds.plain:.2f}x, from {speeds.plain:.1f} to {speeds.drafted:.1f} "
+                    f"tokens/s, on {speeds.num_replies} of the held-out prompts."
+                )
+                export.write_card(job.out, self._design.method, self._config, job.command, results)
+            return results
+
+    def _take_turns(self, seconds: float, report: Report) -> Learner:
+        writer, share = self._writer, self._job.recipe.reply_share
+        room = self.disk_bytes - budget.fixed_disk_bytes(self._spec)
+        learner = self._learner() if self._folder.start_path.exists() else None
+
+        def tell(activity: str) -> None:
+            report(
+                min(1, (writer.counts["seconds"] + (learner.progress.seconds if learner else 0)) / seconds), activity
+            )
+
+        def tell_writing() -> None:
+            tell(f"Writing replies: {writer.counts['replies']:,}")
+
+        def tell_learning() -> None:
+            assert learner is not None
+            progress = learner.progress
+            accepted = f", held-out accept length {progress.measured[-1][1]:.2f}" if progress.measured else ""
+            tell(f"Learning: step {progress.steps:,}, loss {progress.loss:.2f}{accepted}")
+
+        while True:
+            written = writer.counts["seconds"]
+            last_turn = written >= share * seconds
+            if learner and writer.learned.samples:
+                total = seconds - max(written, share * seconds)
+                until = total if last_turn else written * (1 - share) / share
+                learner.learn(writer.learned.samples, writer.held_out.samples, until, total, tell_learning)
+                if last_turn:
+                    return learner
+            new_bytes = max(room * _ROUND_SHARE, room - writer.learned.num_bytes - writer.held_out.num_bytes)
+            writer.write(share * seconds + (written if last_turn else 0), new_bytes, room, tell_writing)
+            if not writer.learned.samples:
                 raise TrainingError("the target wrote no reply to learn from; raise --minutes")
+            learner = learner or self._learner()
 
-            token_ids = examples.commonest_tokens(samples, target.spec.vocab_size, recipe.max_draft_vocab_size)
-            config = drafter_config(target.spec, recipe, self._mask_token(), len(token_ids))
-            spec = DFlashSpec.read(DrafterConfig.recognise(str(folder.out), config), target.spec)
-            progress = progress or Progress(*initial_parameters(target, spec, samples), optimizer={})
-            student = Student(target, spec, token_ids, progress.parameters, progress.scales)
+    def _learner(self) -> Learner:
+        target, path, ancestor = self._loaded.target, self._folder.start_path, self._ancestor
+        if not path.exists():
+            self._folder.progress_path.unlink(missing_ok=True)  # it means nothing without its start
+            inherited = (ancestor.tensors, ancestor.token_ids) if ancestor else ({}, None)
+            start, values = initial.begin(
+                target, self._spec, self._job.recipe, self._writer.learned.samples, *inherited
+            )
+            ids = {"token_ids": start.token_ids, "common_ids": start.common_ids}
+            groups = {"bases": start.bases, "scales": start.scales, "ids": ids, "values": values}
+            save_groups(path, groups, json.dumps(asdict(self._design)))
+            self._ancestor = None
+        groups, _ = load_groups(path)
+        start = Start(groups["bases"], groups["scales"], **groups["ids"])
+        parameters = Parameters(target, self._spec, self.ops, start, groups["values"])
+        return Learner(parameters, self._job.recipe, self._folder.progress_path)
 
-            def report_step(now: Progress, loss: float) -> None:
-                report(store.seconds + now.seconds, f"Learning: step {now.num_steps}, loss {loss:.2f}")
-
-            budget = seconds - store.seconds
-            progress = learn(student, samples, recipe, progress, budget, folder.progress_path, report_step)
-            report(seconds, "Measuring on held-out replies")
-            accepted = objective.accept_length(student, held_out, AUTO_DRAFT_TOKENS) if held_out else None
-            record = {
-                "replies": len(samples),
-                "reply_tokens": sum(sample.num_reply_tokens for sample in samples),
-                "steps": progress.num_steps,
-                "held_out_replies": len(held_out),
-                "held_out_draft_tokens": AUTO_DRAFT_TOKENS,
-                "held_out_accept_length": accepted and round(accepted, 3),
-            }
-            config["foredraft"]["training"] = record
-            folder.export(student, config)
-            return record
+    def _record(self, learner: Learner, seconds: float) -> dict[str, Any]:
+        counts, progress = self._writer.counts, learner.progress
+        accepted = evaluation.measure(learner.parameters, self._writer.held_out.samples, learner.draft_tokens, seconds)
+        return {
+            "minutes": round((counts["seconds"] + progress.seconds) / 60, 1),
+            "replies": counts["replies"],
+            "reply_tokens": counts["reply_tokens"],
+            "steps": progress.steps,
+            "held_out_tokens": accepted.tokens.total(),
+            "held_out_draft_tokens": learner.draft_tokens,
+            "held_out_accept_length": accepted.accept_length and round(accepted.accept_length, 3),
+            "held_out_accept_length_by_context": {f"<{n}": round(each, 3) for n, each in accepted.by_context.items()},
+        }
 
     def _mask_token(self) -> int:
-        """A special token that neither ends a reply nor shows in the chat template."""
+        """The last special token that does not end a reply. Those of a chat template come first."""
         tokenizer, vocab_size = self._loaded.tokenizer, self._loaded.target.spec.vocab_size
-        unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens - set(self._writer.prompts[0].tokens)
+        unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens
         return max((token for token in unused if token < vocab_size), default=vocab_size - 1)
+
+
+def _lasting(name: str | os.PathLike[str]) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+
+
+def _describe(record: dict[str, Any]) -> list[str]:
+    lines = ["Learned from {reply_tokens:,} tokens of {replies:,} replies, in {steps:,} steps.".format_map(record)]
+    if accepted := record["held_out_accept_length"]:
+        bands = record["held_out_accept_length_by_context"].items()
+        lines.append(
+            f"Held-out accept length at {record['held_out_draft_tokens']} draft tokens: {accepted:.2f} "
+            f"(by context length: {', '.join(f'{each:.2f} below {band[1:]}' for band, each in bands)})."
+        )
+    return lines

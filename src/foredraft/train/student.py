@@ -1,85 +1,81 @@
-"""The drafter in training: its parameters, and its logits for a step's examples."""
+"""The drafter in training: the modules that serve it, run on a batch of examples."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
-from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.models.target import Target
-from foredraft.ops.protocol import Ops
-from foredraft.ops.reference import TorchOps
+from foredraft.drafters.dflash2 import DFlash2Blocks, DFlash2Spec, Selector
+from foredraft.drafters.dspark import DSparkSpec, MarkovHead
+from foredraft.layers.loader import TensorSource
 from foredraft.train.blocks import BlockAttention
-from foredraft.train.examples import Example
+from foredraft.train.examples import Example, Slots
+from foredraft.train.parameters import Parameters
+
+_ROW_MULTIPLE = 128  # few sizes, since each new one costs PyTorch a new kernel
 
 
-class _Product(torch.autograd.Function):
-    """inputs @ weight.T, forward and backward on a backend's own matrix product."""
+@dataclass(frozen=True)
+class Guesses:
+    """For each slot, given the true tokens before it."""
 
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, ops: Ops) -> Tensor:
-        context.save_for_backward(inputs, weight)
-        context.ops = ops
-        return ops.matmul(inputs, weight.T)
+    logits: Tensor  # [slots, columns]
+    candidates: Tensor | None = None  # [slots, top k] columns, if a selector has the last word
+    scores: Tensor | None = None  # [slots, top k]
 
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        inputs, weight = context.saved_tensors
-        for_inputs = context.ops.matmul(gradient, weight) if context.needs_input_grad[0] else None
-        for_weight = context.ops.matmul(gradient.T, inputs) if context.needs_input_grad[1] else None
-        return for_inputs, for_weight, None
+    def best_columns(self) -> Tensor:
+        if self.candidates is None or self.scores is None:
+            return self.logits.argmax(1)
+        return self.candidates.gather(1, self.scores.argmax(1, keepdim=True))[:, 0]
 
 
-class Student:
-    """A checkpoint's tensor is a parameter times its fixed scale, so that one learning rate suits all matrices."""
-
-    def __init__(
-        self,
-        target: Target,
-        spec: DFlashSpec,
-        token_ids: Tensor,
-        parameters: dict[str, Tensor],
-        scales: dict[str, Tensor],
-    ) -> None:
-        self.spec = spec
-        self.token_ids = token_ids  # [draft vocabulary]
-        self.parameters = {name: tensor.requires_grad_() for name, tensor in parameters.items()}
-        self.scales = scales
-        self.ops = target.ops
-        self.head = target.head.rows(token_ids.tolist())
-        self._embedding = target.embedding
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: p * self.scales[name] if name in self.scales else p for name, p in self.parameters.items()}
-
-    def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        product: Tensor = _Product.apply(inputs, weight, self.ops)  # type: ignore[no-untyped-call]
-        return product
-
-    def hidden(self, examples: Sequence[Example]) -> Tensor:
-        """The normed output for each drafted token: by example, then by anchor, then by draft position."""
-        parts = TorchOps(self.multiply), self.spec, self.tensors().__getitem__, torch.float32
-        features = torch.cat(
-            [example.sample.states[: example.context_length, : self.spec.feature_size] for example in examples]
+def guess(parameters: Parameters, examples: Sequence[Example], slots: Slots, columns: Tensor) -> Guesses:
+    """`columns` are the token ids to give logits for, all in the drafter's vocabulary."""
+    spec, ops = parameters.spec, parameters.ops
+    tensors = parameters.tensors(slots.previous, columns).__getitem__
+    hidden = _hidden(parameters, tensors, examples, slots)
+    logits = ops.multiply(hidden, parameters.head.rows(columns))
+    if spec.logit_scale != 1:
+        logits = logits * spec.logit_scale
+    if spec.logit_cap is not None:
+        logits = spec.logit_cap * torch.tanh(logits / spec.logit_cap)
+    in_order = range(len(hidden))  # the tables of previous tokens have a row for each slot
+    if isinstance(spec, DFlash2Spec):
+        selector, (best, candidates) = Selector(ops, tensors, torch.float32), logits.topk(spec.selector_top_k)
+        return Guesses(
+            logits, candidates, best + selector.shifts(selector.predecessors.rows(in_order), hidden, candidates)
         )
-        attention = BlockAttention(self.spec, examples, DFlashContext(*parts)(features.float()))
-        hidden = DFlashBlocks(*parts)(
-            torch.cat([self._embed(example) for example in examples]) * self.spec.embedding_scale, attention
+    if isinstance(spec, DSparkSpec) and spec.rank:
+        head, states, shifts = (
+            MarkovHead(ops, spec, tensors, torch.float32),
+            hidden.new_zeros(slots.counts[0], spec.rank),
+            [],
         )
-        return torch.cat(
-            [
-                rows.unflatten(0, (len(example.anchors), -1))[:, -example.draft_tokens :].flatten(0, 1)
-                for example, rows in zip(examples, hidden.split(attention.row_counts), strict=True)
-            ]
-        )
+        embedded = head.embedding.rows(in_order).to(hidden.dtype)
+        for previous, own in zip(embedded.split(slots.counts), hidden.split(slots.counts), strict=True):
+            shift, states = head.step(previous, own, states[: len(own)])
+            shifts.append(shift)
+        logits = head.output.add_to(logits, torch.cat(shifts))
+    return Guesses(logits)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.multiply(hidden, self.head)
 
-    def _embed(self, example: Example) -> Tensor:
-        num_rows = self.spec.block_rows(example.draft_tokens)
-        blocks = self._embedding.rows([self.spec.mask_token]).repeat(len(example.anchors), num_rows, 1)
-        blocks[:, 0] = self._embedding.rows(example.sample.tokens[example.anchors].tolist())
-        return blocks.flatten(0, 1)
+def padded(rows: Tensor) -> Tensor:
+    return functional.pad(rows, (0, 0, 0, -len(rows) % _ROW_MULTIPLE))
+
+
+def _hidden(parameters: Parameters, tensors: TensorSource, examples: Sequence[Example], slots: Slots) -> Tensor:
+    spec, ops = parameters.spec, parameters.ops
+    features = torch.cat([e.states[e.context.start : e.context.stop, : spec.feature_size] for e in examples])
+    context = DFlashContext(ops, spec, tensors, torch.float32)(padded(features).to(ops.device))
+    attention = BlockAttention(ops, spec, examples, context)
+    sizes = torch.cat([torch.full_like(e.anchors, spec.block_rows(e.draft_tokens)) for e in examples])
+    starts = sizes.cumsum(0) - sizes
+    embedded = parameters.mask.repeat(int(sizes.sum()), 1)
+    embedded[starts.to(ops.device)] = parameters.embedding.rows(slots.previous[: len(sizes)]).float()
+    parts = tensors, torch.float32
+    blocks = DFlash2Blocks(ops, spec, *parts) if isinstance(spec, DFlash2Spec) else DFlashBlocks(ops, spec, *parts)
+    hidden = blocks(embedded * spec.embedding_scale, attention, [*starts.tolist(), len(embedded)])
+    return hidden.index_select(0, (starts[slots.blocks] + slots.depths + spec.block_rows(0)).to(ops.device))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from foredraft.batch import Batch, Draft, Span, chain_parents
 from foredraft.cache.model import ModelCache
-from foredraft.drafters.chains import Chains
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.trees import Growth, grow
 from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
 from foredraft.errors import CheckpointError
 from foredraft.layers.attention import Attention, PagedAttention
@@ -23,7 +23,7 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
 from foredraft.sampling.sampler import Sampler
 
-_MASK_FILE = "mask_embedding.pt"
+MASK_FILE = "mask_embedding.pt"
 
 BlockLayers = Callable[[Tensor, Attention, Sequence[int]], Tensor]
 
@@ -36,9 +36,9 @@ class Slots:
     logits: Tensor  # [slots, draft vocabulary]
     starts: list[int]  # [queries]
 
-    def steps(self, chains: Chains) -> Iterator[tuple[list[int], list[int]]]:
+    def steps(self, growth: Growth) -> Iterator[tuple[list[int], list[int]]]:
         """For each step, the active queries and their slots."""
-        for step, active in chains.steps():
+        for step, active in growth.steps():
             yield active, [self.starts[index] + step for index in active]
 
 
@@ -49,16 +49,17 @@ class DFlashDrafter:
     writes the committed rows over them. Rotary positions are sequence indices, whatever the target's were.
     """
 
-    _RENAMED: ClassVar[Mapping[str, str]] = {}
+    RENAMED: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, checkpoint: Checkpoint, spec: DFlashSpec, target: Target, precision: str = "auto") -> None:
-        weights, dtype = open_weights(checkpoint, spec, precision, self._RENAMED)
+        weights, dtype = open_weights(checkpoint, spec, precision, self.RENAMED)
         self.spec = spec
         self.taps = spec.taps
+        self.max_depth = spec.trained_tokens
         self.cache_shape = spec.stack.cache_shape(dtype)
         self._ops = target.ops
         self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, dtype)
-        own_mask = _read_mask(checkpoint, spec.stack.hidden_size)
+        own_mask = read_mask(checkpoint, spec.stack.hidden_size)
         self._mask = self._vocabulary.embedding.rows([spec.mask_token]) if own_mask is None else own_mask
         self._context = DFlashContext(target.ops, spec, weights.read, dtype)
         self._load_method(weights.read, dtype)
@@ -70,9 +71,9 @@ class DFlashDrafter:
             layer.store(kv, rotation, norms, slots)
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
-        chains = Chains(queries, sampler)
-        self._draw(self._run_blocks(queries, cache), chains)
-        return chains.drafts()
+        growth = grow(queries, sampler, branching=True)
+        self._draw(self._run_blocks(queries, cache), growth)
+        return growth.drafts()
 
     def release(self, request_id: int) -> None:
         """All of a request's state is in its pages."""
@@ -80,9 +81,9 @@ class DFlashDrafter:
     def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
         self._blocks: BlockLayers = DFlashBlocks(self._ops, self.spec, tensors, dtype)
 
-    def _draw(self, slots: Slots, chains: Chains) -> None:
-        for _, rows in slots.steps(chains):
-            chains.extend(slots.logits[rows], self._vocabulary.token_ids)
+    def _draw(self, slots: Slots, growth: Growth) -> None:
+        for _, rows in slots.steps(growth):
+            growth.extend(slots.logits[rows], self._vocabulary.token_ids)
 
     def _run_blocks(self, queries: Sequence[DraftQuery], cache: ModelCache) -> Slots:
         spec, blocks = self.spec, Batch.of(map(self._block, queries))
@@ -105,10 +106,10 @@ class DFlashDrafter:
         return Span(query.request_id, tokens, chain_parents(num_rows), query.anchor_index, query.pages, query.timeline)
 
 
-def _read_mask(checkpoint: Checkpoint, hidden_size: int) -> Tensor | None:
-    path = checkpoint.find(_MASK_FILE)
+def read_mask(checkpoint: Checkpoint, hidden_size: int) -> Tensor | None:
+    path = checkpoint.find(MASK_FILE)
     if path is None:
-        checkpoint.warn_if_unreachable(_MASK_FILE)
+        checkpoint.warn_if_unreachable(MASK_FILE)
         return None
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)

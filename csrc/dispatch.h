@@ -1,0 +1,75 @@
+// Which kernels this processor can run.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#if defined(FOREDRAFT_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(FOREDRAFT_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "kernels.h"
+
+namespace foredraft {
+namespace {
+
+#ifdef FOREDRAFT_ARM
+struct ArmFeatures {
+  bool dotprod = false, i8mm = false;
+};
+
+ArmFeatures arm_features() {
+#if defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+  };
+  return {has("hw.optional.arm.FEAT_DotProd"), has("hw.optional.arm.FEAT_I8MM")};
+#elif defined(__linux__)
+  return {bool(getauxval(AT_HWCAP) >> 20 & 1), bool(getauxval(AT_HWCAP2) >> 13 & 1)};
+#else
+  return {};
+#endif
+}
+#endif
+
+[[maybe_unused]] KernelTable extended(KernelTable table, const IntegerProducts& integers, Multiply pairs = nullptr) {
+  table.integers = integers;
+  table.bf16_pairs = pairs;
+  return table;
+}
+
+std::optional<KernelTable> table_for(const std::string& isa) {
+#ifdef FOREDRAFT_X86
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (isa == "avx512-bf16" && vnni && __builtin_cpu_supports("avx512bf16"))
+    return extended(kAvx512, kAvx512Vnni, kAvx512Bf16);
+  if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni);
+  if (isa == "avx512" && avx512) return kAvx512;
+  if (isa == "avx2" && avx2) return kAvx2;
+#endif
+#ifdef FOREDRAFT_ARM
+  const ArmFeatures features = arm_features();
+  if (isa == "neon-i8mm" && features.dotprod && features.i8mm) return extended(kNeon, kNeonI8mm);
+  if (isa == "neon-dotprod" && features.dotprod) return extended(kNeon, kNeonDotprod);
+  if (isa == "neon") return kNeon;
+#endif
+  if (isa == "portable") return kPortable;
+  return std::nullopt;
+}
+
+[[maybe_unused]] bool made_by_intel() {
+#ifdef FOREDRAFT_X86
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,44 @@
+// Products with fp32 or bf16 weights.
+#pragma once
+
+#include "linear.h"
+#include "tile.h"
+
+namespace foredraft {
+namespace {
+
+// `depth` counts steps of the tile, and `input` has that many floats in a row.
+template <class T>
+void multiply_floats(const LinearArgs& args, const float* input, const char* weights, Index depth, Index first_row,
+                     Index rows, Index panel) {
+  const Index tiles = divide_up(rows, kTileRows);
+  for (Index tile = 0; tile < tiles; ++tile) {
+    const Index begin = first_row + rows * tile / tiles, end = first_row + rows * (tile + 1) / tiles;
+    // Several tiles share the fetching of the next panel, so that memory is busy during all of them.
+    const Index ahead = tiles == 1 ? kPrefetchBytes : args.panel_bytes + args.panel_bytes * tile / tiles;
+    const Prefetch prefetch = {reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(weights) + ahead),
+                               divide_up(kCacheLine, tiles)};
+    Pair sums[kTileRows];
+    for (Index row = 0; row < end - begin; ++row) sums[row] = Pair{};
+    accumulate(end - begin, input + begin * depth, depth, reinterpret_cast<const T*>(weights), kPanel, depth, prefetch,
+               sums);
+    for (Index row = begin; row < end; ++row) finish_row(args, row, panel, sums[row - begin]);
+  }
+}
+
+// The input stays fp32, and the weights are widened to it.
+template <class T>
+struct WidenedProduct {
+  static constexpr bool kConverts = false;
+  static constexpr Index kRows = kTileRows;
+
+  static Index row_bytes(Index depth) { return depth * Index(sizeof(float)); }
+
+  static void multiply(const LinearArgs& args, const void* input, const char* weights, Index first_row, Index rows,
+                       Index panel) {
+    multiply_floats<T>(args, static_cast<const float*>(input), weights, args.depth, first_row, rows, panel);
+  }
+};
+
+}  // namespace
+}  // namespace foredraft

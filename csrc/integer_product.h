@@ -1,0 +1,117 @@
+// Products with int8 or int4 weights. foredraft/ops/quantised.py defines the numbers.
+//
+// A group of 32 inputs meets a group of 32 weights in whole numbers, which is exact. The groups are then scaled and
+// summed in order, so a result depends on no other row or column. The including file defines `dot`, on the types of
+// bytes.h, and whether it takes the weights as unsigned.
+#pragma once
+
+#include "bytes.h"
+#include "linear.h"
+
+namespace foredraft {
+namespace {
+
+constexpr Index kRowsAtOnce = 2;  // enough independent sums to hide the dot product's latency
+
+inline void quantise_group(const float* source, InputGroup& group) {
+  std::int32_t bits[kGroupSize], most = 0;  // magnitudes order as their bits do, and a NaN comes out on top
+  __builtin_memcpy(bits, source, sizeof bits);
+  for (Index i = 0; i < kGroupSize; ++i) most = (bits[i] & 0x7fffffff) > most ? bits[i] & 0x7fffffff : most;
+  float largest;
+  __builtin_memcpy(&largest, &most, sizeof largest);
+  group.scale = largest / 127;
+  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  float shifted[kGroupSize];  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  for (Index i = 0; i < kGroupSize; ++i) shifted[i] = source[i] * inverse + 12582912.0f;
+  __builtin_memcpy(bits, shifted, sizeof bits);
+  std::uint32_t total = 0;
+  for (Index i = 0; i < kGroupSize; ++i) total += bits[i] - 0x4b400000u;
+  for (Index i = 0; i < kGroupSize; ++i) group.values[i] = static_cast<std::int8_t>(bits[i]);
+  group.start = kUnsignedWeights ? static_cast<std::int32_t>(-128u * total) : 0;
+}
+
+template <int WeightBits>
+struct IntegerProduct {
+  static constexpr bool kConverts = true;
+  static constexpr Index kRows = 64;
+  static constexpr Index kValueBytes = kGroupSize * kPanel * WeightBits / 8;
+  static constexpr Index kGroupBytes = kValueBytes + kPanel * Index(sizeof(Bf16));
+
+  static Index row_bytes(Index depth) { return divide_up(depth, kGroupSize) * Index(sizeof(InputGroup)); }
+
+  // The converted input is [groups, rows].
+  static void convert(const LinearArgs& args, Index row, const float* source) {
+    InputGroup* group = static_cast<InputGroup*>(args.converted) + row;
+    Index column = 0;
+    for (; column + kGroupSize <= args.depth; column += kGroupSize, group += args.rows)
+      quantise_group(source + column, *group);
+    if (column < args.depth) {
+      float padded[kGroupSize] = {};
+      __builtin_memcpy(padded, source + column, (args.depth - column) * sizeof(float));
+      quantise_group(padded, *group);
+    }
+  }
+
+  // A nibble goes to the top of a byte, which makes it an int8 of 16 times its value.
+  static inline __attribute__((always_inline)) void unpack(const char* stored, GroupWeights& weights) {
+    constexpr std::uint32_t flip = kUnsignedWeights ? 0x80808080u : 0;
+#pragma GCC unroll 16
+    for (Index i = 0; i < 2 * WeightBits; ++i) {
+      Bits bits;
+      __builtin_memcpy(&bits, stored + i * sizeof bits, sizeof bits);
+      weights[i / 2][i % 2] = (Bytes)((WeightBits == 8 ? bits : bits & 0xf0f0f0f0u) ^ flip);
+      if constexpr (WeightBits == 4) weights[kGroupSteps / 2 + i / 2][i % 2] = (Bytes)((bits << 4 & 0xf0f0f0f0u) ^ flip);
+    }
+  }
+
+  template <int Rows>
+  static inline __attribute__((always_inline)) void add_rows(const GroupWeights& weights, Pair scales,
+                                                             const InputGroup* inputs, Pair* sums) {
+    Ints dots[Rows][2];
+    dot_rows<Rows>(weights, inputs, dots);
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const Vec scale = splat(inputs[row].scale);
+      sums[row] = {multiply_add(__builtin_convertvector(dots[row][0], Vec), scales.first * scale, sums[row].first),
+                   multiply_add(__builtin_convertvector(dots[row][1], Vec), scales.second * scale, sums[row].second)};
+    }
+  }
+
+  // A group's weights stay in registers while the rows pass, so that they are unpacked once.
+  static void multiply_tile(const LinearArgs& args, const InputGroup* inputs, const char* stored, Index rows,
+                            Pair* __restrict sums) {
+    // Requests to memory are spread among the rows. In one burst they would stall the arithmetic behind them.
+    const Index burst = divide_up(kGroupBytes, kCacheLine * divide_up(rows, kRowsAtOnce)) * kCacheLine;
+    for (Index column = 0; column < args.depth; column += kGroupSize, stored += kGroupBytes, inputs += args.rows) {
+      Index fetched = 0;
+      const auto fetch_some = [&]() __attribute__((always_inline)) {
+        for (const Index end = smaller(fetched + burst, kGroupBytes); fetched < end; fetched += kCacheLine)
+          prefetch(stored, kPrefetchBytes + fetched);
+      };
+      GroupWeights weights;
+      unpack(stored, weights);
+      Pair scales = load_pair(reinterpret_cast<const Bf16*>(stored + kValueBytes));
+      if constexpr (WeightBits == 4) scales = {scales.first * 0.0625f, scales.second * 0.0625f};
+      Index row = 0;
+      for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
+        fetch_some(), add_rows<kRowsAtOnce>(weights, scales, inputs + row, sums + row);
+      for (; row < rows; ++row) fetch_some(), add_rows<1>(weights, scales, inputs + row, sums + row);
+    }
+  }
+
+  static void multiply(const LinearArgs& args, const void* input, const char* weights, Index first_row, Index rows,
+                       Index panel) {
+    for (Index begin = first_row; begin < first_row + rows; begin += kRows) {
+      const Index count = smaller(kRows, first_row + rows - begin);
+      Pair sums[kRows];
+      for (Index row = 0; row < count; ++row) sums[row] = Pair{};
+      multiply_tile(args, static_cast<const InputGroup*>(input) + begin, weights, count, sums);
+      for (Index row = 0; row < count; ++row) finish_row(args, begin + row, panel, sums[row]);
+    }
+  }
+};
+
+constexpr IntegerProducts kIntegerProducts = {linear<IntegerProduct<8>>, linear<IntegerProduct<4>>};
+
+}  // namespace
+}  // namespace foredraft

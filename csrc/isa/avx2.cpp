@@ -1,0 +1,31 @@
+#include <immintrin.h>
+
+#include "kernels.h"
+
+namespace foredraft {
+namespace {
+constexpr Index kLanes = 8;
+constexpr Index kTileRows = 6;  // 12 sums, two weights, a broadcast and a mask fill the 16 registers
+using Vec = float __attribute__((vector_size(32)));
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+}  // namespace
+}  // namespace foredraft
+
+#include "bytes.h"
+
+namespace foredraft {
+namespace {
+constexpr bool kUnsignedWeights = false;
+
+// The weights' signs move to the inputs. Two products of at most 128 * 127 then fit in 16 bits.
+inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+}  // namespace
+}  // namespace foredraft
+
+#include "table.h"
+
+const foredraft::KernelTable foredraft::kAvx2 = kTable;

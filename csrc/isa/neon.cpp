@@ -1,0 +1,4 @@
+#include "neon.h"
+#include "table.h"
+
+const foredraft::KernelTable foredraft::kNeon = kTable;

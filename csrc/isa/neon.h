@@ -1,0 +1,31 @@
+#pragma once
+
+#include <arm_neon.h>
+
+#include "kernels.h"
+
+namespace foredraft {
+namespace {
+constexpr Index kLanes = 4;
+constexpr Index kTileRows = 8;  // 16 of the 32 registers hold sums, and each row's input needs one of its own
+using Vec = float __attribute__((vector_size(16)));
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+constexpr bool kUnsignedWeights = false;
+}  // namespace
+}  // namespace foredraft
+
+#include "bytes.h"
+
+namespace foredraft {
+namespace {
+inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+  const int8x16_t left = (int8x16_t)weights, right = (int8x16_t)inputs;
+#ifdef __ARM_FEATURE_DOTPROD
+  return (Ints)vdotq_s32((int32x4_t)sums, left, right);
+#else  // two products of at most 128 * 127 fit in 16 bits
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+  return (Ints)vpadalq_s16((int32x4_t)sums, pairs);
+#endif
+}
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,28 @@
+# Adds the kernels for every instruction set of the target's processor family. dispatch.h chooses among them at run time.
+function(add_kernels target)
+  set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+  macro(add_instruction_set name)
+    target_sources(${target} PRIVATE "${here}/isa/${name}.cpp")
+    set_source_files_properties("${here}/isa/${name}.cpp" PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  endmacro()
+
+  target_sources(${target} PRIVATE "${here}/isa/portable.cpp" "${here}/race.cpp")
+  target_include_directories(${target} PRIVATE "${here}")
+  target_compile_features(${target} PRIVATE cxx_std_17)
+  target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+  # Left to itself, the compiler may fuse a multiply and an add in one tile size and not in another.
+  target_compile_options(${target} PRIVATE -O3 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    target_compile_definitions(${target} PRIVATE FOREDRAFT_X86)
+    add_instruction_set(avx2 -mavx2 -mfma)
+    add_instruction_set(avx512 -mavx512f -mavx512bw -mfma)
+    add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma)
+    add_instruction_set(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    target_compile_definitions(${target} PRIVATE FOREDRAFT_ARM)
+    add_instruction_set(neon)
+    add_instruction_set(neon_dotprod -march=armv8.2-a+dotprod)
+    add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+  endif()
+endfunction()

@@ -1,0 +1,51 @@
+"""How fast this machine reads memory, and how much of it a decoding step must read."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from foredraft.batch import PAGE_SIZE
+from foredraft.memory import Region, available_bytes
+from foredraft.models.spec import HEAD
+from foredraft.models.target import Target
+from foredraft.ops import quantised
+from foredraft.ops.protocol import Ops
+
+_READ_BYTES = 1 << 29  # far more than a processor's caches hold
+_ROW = 4096
+_TRIALS = 5
+
+
+def readers(ops: Ops) -> tuple[int, list[Callable[[], object]]]:
+    """A number of bytes, and ways to read them with all threads. The fastest sets the limit."""
+    num_bytes = max(1, min(_READ_BYTES, available_bytes() // 8) >> 20) << 20
+    numbers = Region(num_bytes, huge_pages=True).bytes.view(torch.float32).fill_(1)
+    matrix, row = numbers.view(-1, _ROW), torch.ones(1, _ROW)
+    product = ops.linear([matrix], torch.float32)
+    return num_bytes, [numbers.sum, lambda: matrix.mv(row[0]), lambda: product(row)]
+
+
+def measure_bandwidth(ops: Ops) -> float:
+    """In bytes per second."""
+    num_bytes, ways = readers(ops)
+    least = math.inf
+    for way in ways * _TRIALS:
+        started = time.perf_counter()
+        way()
+        least = min(least, time.perf_counter() - started)
+    return num_bytes / least
+
+
+def step_bytes(target: Target, context: float = 0) -> float:
+    """The weights that one token meets, its recurrent state, and the keys and values of `context` tokens."""
+    spec, shape, total = target.spec, target.cache_shape, 0.0
+    for name, sizes in spec.tensor_shapes(own_head=True).items():
+        count, dtype = math.prod(sizes), target.dtype
+        if spec.stack.experts and ".experts." in name:
+            count = count * spec.stack.experts.routing.per_token // spec.stack.experts.routing.num_experts
+        elif name == spec.embedding_name:
+            continue
+        total += count * quantised.bytes_per_weight(quantised.for_tables(dtype) if name == HEAD else dtype)
+    return total + shape.seat_bytes + context * shape.page_bytes / PAGE_SIZE

@@ -1,0 +1,60 @@
+"""Several sources' drafts for one request, merged into one tree."""
+
+from collections.abc import Sequence
+
+from foredraft.batch import CONTEXT, Draft
+
+
+class Node:
+    """The root stands for the anchor."""
+
+    __slots__ = ("chance", "children", "claims", "depth", "extended_by", "kind", "prior", "token", "verified")
+
+    def __init__(self, token: int, depth: int) -> None:
+        self.token = token
+        self.depth = depth
+        self.children: dict[int, Node] = {}  # by token
+        self.claims: dict[int, float] = {}  # by source: the chance that it gives the token, if the parent is right
+        self.extended_by = 0  # a bit for each source that names a child
+        self.prior = 0.0  # the claims, taken together
+        self.kind: object = None  # of claim, under which its outcome is counted
+        self.chance = 1.0  # that the whole path to here is right
+        self.verified = False
+
+
+def merge(drafts: Sequence[Draft | None], *, verified: bool = False) -> Node:
+    """A draft's place in `drafts` is its source. One without chances claims to be certain."""
+    root = Node(CONTEXT, 0)
+    for source, draft in enumerate(drafts):
+        if draft is None:
+            continue
+        nodes: list[Node] = []
+        for token, parent, claim in zip(
+            draft.tokens, draft.parents, draft.chances or [1.0] * len(draft.tokens), strict=True
+        ):
+            above = root if parent == CONTEXT else nodes[parent]
+            if (node := above.children.get(token)) is None:
+                node = above.children[token] = Node(token, above.depth + 1)
+            above.extended_by |= 1 << source
+            node.claims[source], node.verified = claim, verified
+            nodes.append(node)
+    return root
+
+
+def to_draft(root: Node, prediction_source: int) -> Draft:
+    """The nodes marked as verified, depth first and likeliest first: the usual path then needs no move in the cache."""
+    tokens: list[int] = []
+    parents: list[int] = []
+    predicted: list[int] = []
+    waiting = [(root, CONTEXT)]
+    while waiting:
+        node, parent = waiting.pop()
+        if node is not root:
+            if prediction_source in node.claims:
+                predicted.append(len(tokens))
+            tokens.append(node.token)
+            parents.append(parent)
+        children = [child for child in node.children.values() if child.verified]
+        children.sort(key=lambda child: -child.chance)
+        waiting += [(child, len(tokens) - 1) for child in reversed(children)]
+    return Draft(tokens, parents, predicted=predicted)

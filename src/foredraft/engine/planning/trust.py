@@ -1,0 +1,61 @@
+"""How far the sources' claims have held, and so what a new claim is worth."""
+
+from bisect import bisect
+from collections.abc import Sequence
+
+from foredraft.engine.planning.candidates import Node
+
+_CLAIM_BINS = (0.04, 0.09, 0.18, 0.32, 0.48, 0.64, 0.78, 0.9, 0.97)
+_TEMPERATURE_BINS = (0.05, 0.85, 1.3)
+_PRIOR_HITS = 2.0  # a kind of claim is taken at its word until about this many hits were due
+_MEMORY_HITS = 80.0
+_FADE_EVERY, _FADE = 64, 0.85  # in drafts; so a source that was given up, and is seldom tried, can win trust back
+_MOST_CHANCE = 0.99
+
+
+class Trust:
+    """Claims are counted by kind: who made them and how firmly, who named other tokens instead, and the temperature.
+
+    So it is learned, not assumed, what it means when a drafter and a lookup agree.
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[object, list[float]] = {}  # by kind: hits, and the hits that the claims promised
+        self._num_learned = 0
+
+    def rate(self, root: Node, temperature: float, least_chance: float) -> list[Node]:
+        """Give nodes their chances. Returns those that reach `least_chance`, parents first."""
+        band, likely = bisect(_TEMPERATURE_BINS, temperature), [root]
+        for parent in likely:
+            total = 0.0
+            for node in parent.children.values():
+                doubt, bins = 1.0, list[int]()
+                for source, claim in node.claims.items():
+                    doubt *= 1 - claim
+                    bins += source, bisect(_CLAIM_BINS, claim)
+                node.prior, node.kind = 1 - doubt, (band, parent is root, parent.extended_by, *bins)
+                hits, promised = self._counts.get(node.kind) or (0, 0)
+                node.chance = node.prior * (hits + _PRIOR_HITS) / (promised + _PRIOR_HITS)
+                total += node.chance
+            factor = parent.chance * _MOST_CHANCE / max(total, _MOST_CHANCE)  # at most one child is right
+            for node in parent.children.values():
+                node.chance *= factor
+                if node.chance >= least_chance:
+                    likely.append(node)
+        return likely[1:]
+
+    def learn(self, root: Node, tokens: Sequence[int]) -> None:
+        """The target's tokens settle every claim beside their path, whether or not it was verified."""
+        self._num_learned += 1
+        if self._num_learned % _FADE_EVERY == 0:
+            self._counts = {kind: [_FADE * count for count in counts] for kind, counts in self._counts.items()}
+        parent: Node | None = root
+        for token in tokens:
+            if parent is None:
+                return
+            for node in parent.children.values():
+                if node.kind is not None:
+                    counts = self._counts.setdefault(node.kind, [0.0, 0.0])
+                    kept = 1 - node.prior / _MEMORY_HITS
+                    counts[:] = counts[0] * kept + (node.token == token), counts[1] * kept + node.prior
+            parent = parent.children.get(token)

@@ -1,0 +1,73 @@
+"""Quantised matrices on disk, so that only a model's first load pays for rounding them."""
+
+import hashlib
+import logging
+import os
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from foredraft.files import replacing
+from foredraft.layers.loader import ROUTERS
+from foredraft.models.weights import QUANTISED_MARK, Weights
+from foredraft.ops import quantised
+
+_log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    if own := os.environ.get("FOREDRAFT_CACHE"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "foredraft"
+
+
+class QuantisedCache:
+    """A file for each matrix, in a folder named by the paths, sizes and times of the checkpoint's files.
+
+    What is missing or damaged is made again, so anything here may be deleted.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._writable = True
+
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        tensor = self._weights.read(name)
+        is_router = name.removesuffix(".weight").endswith(ROUTERS)
+        # A padded row would lose its true length, so such a matrix is left for the backend to quantise.
+        if dtype not in quantised.BITS or tensor.ndim < 2 or tensor.shape[-1] % quantised.GROUP_SIZE or is_router:
+            return tensor
+        if not tensor.is_floating_point():
+            return tensor
+        path = self._folder / f"int{quantised.BITS[dtype]}" / f"{quote(name, safe='')}.safetensors"
+        try:
+            stored = load_file(path)["matrix"]
+            shape = (*stored.shape[:-1], quantised.depth_of(stored))
+            if quantised.precision_of(stored) == dtype and shape == tensor.shape:
+                return stored
+        except (OSError, SafetensorError, KeyError, IndexError):
+            pass
+        matrix = quantised.converted(tensor, dtype)
+        self._save(matrix, path)
+        return matrix
+
+    @cached_property
+    def _folder(self) -> Path:
+        files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self._weights.files]
+        return cache_folder() / "quantised" / hashlib.sha256(repr((QUANTISED_MARK, files)).encode()).hexdigest()[:24]
+
+    def _save(self, matrix: Tensor, path: Path) -> None:
+        if not self._writable:
+            return
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, contended=True) as temporary:
+                save_file({"matrix": matrix}, temporary, QUANTISED_MARK)
+        except (OSError, SafetensorError) as error:
+            self._writable = False
+            _log.warning("the quantised weights cannot be kept for the next start (%s); set FOREDRAFT_CACHE", error)

@@ -1,0 +1,56 @@
+"""The drafter that `--init` names, as a run's fixed start."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from foredraft.drafters.dflash.drafter import read_mask
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.dflash2 import DFlash2Drafter
+from foredraft.drafters.layout import INTERLEAVED
+from foredraft.drafters.selection import Selected
+from foredraft.drafters.vocabulary import EMBEDDING, HEAD, draft_token_ids, open_weights
+from foredraft.engine.loading import Loaded
+from foredraft.errors import OptionError
+from foredraft.layers.loader import LayerLoader
+from foredraft.ops import quantised
+from foredraft.train.design import Design
+from foredraft.train.parameters import MASK
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    design: Design
+    tensors: dict[str, Tensor]
+    token_ids: Tensor
+
+    @classmethod
+    def load(cls, selection: Sequence[Selected], loaded: Loaded) -> "Ancestor":
+        features, target = selection[0].features if selection else None, loaded.target
+        if not features or not isinstance(spec := features.spec, DFlashSpec):
+            raise OptionError("--init must name a DFlash, DFlash2 or DSpark drafter, or `bundled`")
+        if spec.stack.hidden_size != target.spec.stack.hidden_size:
+            raise OptionError("--init must name a drafter that is as wide as its target; train a new one")
+        layout = loaded.layout_of(selection[0])
+        stack = replace(spec.stack, interleaved=layout is not None and layout.name == INTERLEAVED)
+        weights, _ = open_weights(features.checkpoint, spec, "fp32", DFlash2Drafter.RENAMED)
+
+        def read(name: str) -> Tensor:
+            layer, _, inside = name.partition(".self_attn.")
+            loader = LayerLoader(
+                target.ops,
+                stack,
+                lambda _: quantised.converted(weights.read(name), torch.float32),
+                layer,
+                torch.float32,
+            )
+            return loader.tensor(f"self_attn.{inside}").clone()  # with its rotary pairs in split halves
+
+        tensors = {name: read(name) for name in (*spec.tensor_shapes(), EMBEDDING, HEAD) if name in weights}
+        if (mask := read_mask(features.checkpoint, spec.stack.hidden_size)) is not None:
+            tensors[MASK] = mask
+        ids = draft_token_ids(features.checkpoint.name, spec, weights)
+        token_ids = torch.arange(spec.vocab_size) if ids is None else torch.from_numpy(ids)
+        return cls(Design.of(features.config, spec, target.spec), tensors, token_ids)

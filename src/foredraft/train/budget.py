@@ -1,0 +1,93 @@
+"""The time, disk and memory that a run may take."""
+
+import math
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from foredraft.batch import PAGE_SIZE
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.engine.core import Engine
+from foredraft.engine.loading import Loaded
+from foredraft.errors import TrainingError
+from foredraft.memory import available_bytes, format_bytes
+from foredraft.models.weights import weight_bytes
+from foredraft.train.prompt_pool import MAX_PROMPT_BYTES
+from foredraft.train.recipe import Recipe
+from foredraft.train.replies import SHARD_BYTES
+
+_LEAST_CACHE_BYTES = 1_500_000_000
+_PROGRAM_BYTES = 800_000_000  # the interpreter, the libraries and a batch's logits
+_STATE_COPIES = 6  # in fp32, of the drafter's parameters: values, two moments, a covariance, a basis and a base
+_WORKING_COPIES = 6  # gradients, the products' copies and what saving takes
+_BATCH_BYTES_PER_CHANNEL = 400_000  # of each layer
+_LEAST_SHARDS = 4
+_STORED_TOKENS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds. `work` is for replies and learning, over all resumptions."""
+
+    work: float
+    measuring: float
+    racing: float
+
+    @classmethod
+    def of(cls, total: float, loading: float) -> "Times":
+        """If loading took over half, as a download may, the run goes over rather than learn nothing."""
+        measuring, racing, slack = min(30, 0.02 * total), min(30, 0.03 * total), min(20, 3 + 0.01 * total)
+        return cls(max(total / 2, total - loading - measuring - racing - slack), measuring, racing)
+
+
+def sized_for_replies(loaded: Loaded, recipe: Recipe) -> Loaded:
+    """The engine's sizes that the user left open."""
+    config, target = loaded.config, loaded.target
+    cache_bytes = min(max(_LEAST_CACHE_BYTES, _target_bytes(loaded) // 4), available_bytes() // 3)
+    length = min(target.spec.context_length, recipe.max_prompt_tokens + recipe.max_reply_tokens)
+    sizes = {
+        "max_model_len": config.max_model_len or length,
+        "kv_cache_memory_bytes": config.kv_cache_memory_bytes or cache_bytes,
+    }
+    return replace(loaded, config=replace(config, **sizes))  # type: ignore[arg-type]
+
+
+def memory_bytes(loaded: Loaded, engine: Engine, spec: DFlashSpec, token_bytes: int) -> int:
+    """The most that the process takes, however many prompts and minutes it is given."""
+    limits, shape = engine.limits, loaded.target.cache_shape
+    writing = limits.num_pages * (shape.page_bytes + PAGE_SIZE * token_bytes) + limits.max_num_seqs * shape.seat_bytes
+    tables = 2 * spec.vocab_size * spec.stack.hidden_size * torch.float32.itemsize
+    batch = _BATCH_BYTES_PER_CHANNEL * spec.stack.hidden_size * spec.stack.num_layers
+    learning = (_STATE_COPIES + _WORKING_COPIES) * _drafter_bytes(spec) + tables + batch
+    return _PROGRAM_BYTES + MAX_PROMPT_BYTES + _target_bytes(loaded) + writing + 3 * SHARD_BYTES + learning
+
+
+def fixed_disk_bytes(spec: DFlashSpec) -> int:
+    """For all but the stored replies. A file that is being replaced stands twice."""
+    return (2 * _STATE_COPIES + 2) * _drafter_bytes(spec) + 2 * SHARD_BYTES
+
+
+def disk_bytes(wanted: int | None, spec: DFlashSpec, token_bytes: int, out: Path) -> int:
+    """Unless the user says otherwise, room for a million tokens of replies, within most of what is free."""
+    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
+    free = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in out.glob("training/*"))
+    least = fixed_disk_bytes(spec) + _LEAST_SHARDS * SHARD_BYTES
+    if wanted is not None and wanted < least:
+        raise TrainingError(f"this run needs at least {format_bytes(least)} of disk; raise --max-disk-bytes to {least}")
+    if (needed := wanted or least) > free:
+        raise TrainingError(
+            f"this run needs {format_bytes(needed)} of disk, but {format_bytes(free)} is free at {out}; make room"
+            + ", or lower --max-disk-bytes" * (needed > least)
+        )
+    return wanted or max(least, min(fixed_disk_bytes(spec) + _STORED_TOKENS * token_bytes, int(0.8 * free)))
+
+
+def _target_bytes(loaded: Loaded) -> int:
+    target = loaded.target
+    return weight_bytes(target.spec.tensor_shapes(own_head=target.head is not target.embedding), target.dtype)
+
+
+def _drafter_bytes(spec: DFlashSpec) -> int:
+    return sum(map(math.prod, spec.tensor_shapes().values())) * torch.float32.itemsize

@@ -1,0 +1,69 @@
+"""A trained drafter as a folder that other engines can read too."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from foredraft.drafters.dflash.drafter import MASK_FILE
+from foredraft.drafters.vocabulary import HEAD, TOKEN_OFFSETS
+from foredraft.files import replacing, write_json
+from foredraft.models.weights import QUANTISED_MARK, WEIGHTS_FILE
+from foredraft.ops import quantised
+from foredraft.train.parameters import MASK, Parameters
+
+_METHOD_NAMES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
+
+
+def write_drafter(out: Path, parameters: Parameters, config: Mapping[str, Any], dtype: torch.dtype) -> None:
+    """The config goes last: without one, a folder is not a drafter."""
+    start, spec, weights = parameters.start, parameters.spec, parameters.checkpoint()
+    tables, portable = {}, dtype not in quantised.BITS
+    if spec.draft_vocab_size < spec.vocab_size or not torch.equal(start.token_ids, start.token_ids.sort().values):
+        tables[TOKEN_OFFSETS] = start.token_ids - torch.arange(len(start.token_ids))
+        if portable:  # other engines do not pick the rows from the target's head themselves
+            tables["t2d"] = parameters.draft_places >= 0
+            weights.setdefault(HEAD, parameters.head.rows(start.token_ids).cpu())
+    tensors = {name: _stored(tensor, dtype) for name, tensor in weights.items()} | tables
+    with replacing(out / WEIGHTS_FILE) as temporary:
+        save_file(tensors, temporary, {"format": "pt"} | ({} if portable else QUANTISED_MARK))
+    if MASK in start.bases:
+        with replacing(out / MASK_FILE) as temporary:
+            torch.save({"mask_token_id": spec.mask_token, "embedding": start.bases[MASK][0]}, temporary)
+    write_json(out / "config.json", config)
+
+
+def _stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    in_groups = tensor.ndim == 2 and tensor.shape[1] % quantised.GROUP_SIZE == 0
+    return quantised.converted(tensor, dtype if in_groups else quantised.unquantised(dtype)).contiguous()
+
+
+def write_card(out: Path, method: str, config: Mapping[str, Any], command: str, results: list[str]) -> None:
+    target, keys = config["foredraft"]["target"], config.get("dflash_config", config)
+    taps = {key: keys[key] for key in ("target_layer_ids", "aux_hidden_state_layer_ids") if key in keys}
+    facts = {"is_neox_style": True, **taps, "sample_from_anchor": keys["sample_from_anchor"]}
+    facts |= {"block_size": keys["block_size"], "draft_vocab_size": keys["draft_vocab_size"]}
+    lines = [
+        "---",
+        f"base_model: {json.dumps(target)}",
+        f"tags: [speculative-decoding, {method}]",
+        "---",
+        f"# A {_METHOD_NAMES[method]} drafter",
+        "",
+        "It guesses the next tokens of its base model, which verifies them, so the output stays the base model's own.",
+        f"It is in the {'speculators' if 'speculators_config' in config else 'z-lab'} format, and was made with:",
+        "",
+        *(f"    {line}" for line in command.splitlines()),
+        "",
+        *(f"- {result}" for result in results),
+        "",
+        "An engine that serves it must follow these keys of `config.json`:",
+        "",
+        *(f"- `{key}`: `{json.dumps(value)}`" for key, value in facts.items()),
+    ]
+    with replacing(out / "README.md") as temporary:
+        temporary.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,115 @@
+"""What is learned, and how it becomes a checkpoint's tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.dflash2 import PREDECESSORS, SUCCESSORS
+from foredraft.drafters.dspark import MARKOV_IN, MARKOV_OUT
+from foredraft.drafters.vocabulary import EMBEDDING, HEAD
+from foredraft.models.target import Target
+from foredraft.ops.protocol import Linear
+from foredraft.train.arithmetic import TrainingOps
+
+INPUT_TABLES, OUTPUT_TABLES = (MARKOV_IN, PREDECESSORS), (MARKOV_OUT, SUCCESSORS)
+MASK = "mask_embedding"
+
+_TOKENS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Start:
+    """All that stays fixed through a run. A tensor is its base, if it has one, plus its scale times a parameter.
+
+    The scales let one learning rate suit all matrices. With bases, weight decay leads back to the drafter of `--init`.
+    """
+
+    bases: dict[str, Tensor]
+    scales: dict[str, Tensor]
+    token_ids: Tensor  # the drafter's vocabulary, in the order of its head
+    common_ids: Tensor  # the commonest of them
+
+
+class FrozenTable:
+    def __init__(self, rows: Tensor, ops: TrainingOps, token_ids: Tensor | None = None) -> None:
+        self._rows = rows.to(ops.device, ops.dtype)
+        self._places = None if token_ids is None else places_of(token_ids, int(token_ids.max()) + 1)
+        some = self._rows[:: max(1, len(rows) // _TOKENS_AT_ONCE)].float()
+        self._mean, self._factor = some.mean(0).to(ops.dtype), (1 / some.std(0).mean().clamp(min=1e-6)).to(ops.dtype)
+
+    @classmethod
+    def of(cls, linear: Linear, count: int, ops: TrainingOps) -> "FrozenTable":
+        chunks = torch.arange(count).split(_TOKENS_AT_ONCE)
+        return cls(torch.cat([linear.rows(ids.tolist()).to(ops.dtype) for ids in chunks]), ops)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._rows.index_select(0, (ids if self._places is None else self._places[ids]).to(self._rows.device))
+
+    def standardised(self, ids: Tensor) -> Tensor:
+        return self.rows(ids).sub_(self._mean).mul_(self._factor)
+
+
+class Parameters:
+    """A table by token is learned as a map of the token's embedding, so that rare tokens learn from the others.
+
+    Each common token has a row of its own on top.
+    """
+
+    def __init__(
+        self, target: Target, spec: DFlashSpec, ops: TrainingOps, start: Start, values: dict[str, Tensor]
+    ) -> None:
+        self.spec = spec
+        self.ops = ops
+        self.start = start
+        self.window = spec.stack.cache_shape(torch.float32).window
+        self.values = {name: tensor.to(ops.device).requires_grad_() for name, tensor in values.items()}
+        self._bases = {name: tensor.to(ops.device) for name, tensor in start.bases.items()}
+        self._scales = {name: tensor.to(ops.device) for name, tensor in start.scales.items()}
+        self._common_places = places_of(start.common_ids, spec.vocab_size)
+        self.draft_places = places_of(start.token_ids, spec.vocab_size)
+
+        self.target_head = FrozenTable.of(target.head, spec.vocab_size, ops)
+        self.head = FrozenTable(start.bases[HEAD], ops, start.token_ids) if HEAD in start.bases else self.target_head
+        if EMBEDDING in start.bases:
+            self.embedding = FrozenTable(start.bases[EMBEDDING], ops)
+        else:
+            tied = target.embedding is target.head
+            self.embedding = self.target_head if tied else FrozenTable.of(target.embedding, spec.vocab_size, ops)
+        self.mask = self._bases.get(MASK, self.embedding.rows(torch.tensor([spec.mask_token]))).float()
+
+    def tensors(self, input_ids: Tensor, output_ids: Tensor) -> dict[str, Tensor]:
+        """The tables by token have the rows of these ids only."""
+        tensors = {}
+        for name in self.spec.tensor_shapes():
+            base = self._bases.get(name)
+            if name in INPUT_TABLES or name in OUTPUT_TABLES:
+                ids = input_ids if name in INPUT_TABLES else output_ids
+                tensor = self._table(name, ids)
+                base = None if base is None else base[self.draft_places[ids] if name == MARKOV_OUT else ids]
+            else:
+                tensor = self.values[name]
+            if name in self._scales:
+                tensor = tensor * self._scales[name]
+            tensors[name] = tensor if base is None else tensor + base
+        return tensors
+
+    @torch.no_grad()
+    def checkpoint(self) -> dict[str, Tensor]:
+        output_ids = self.start.token_ids if MARKOV_OUT in self.spec.tensor_shapes() else None
+        all_ids = torch.arange(self.spec.vocab_size)
+        tensors = self.tensors(all_ids, all_ids if output_ids is None else output_ids)
+        own = {name: self.start.bases[name] for name in (EMBEDDING, HEAD) if name in self.start.bases}
+        return {name: tensor.detach().cpu() for name, tensor in tensors.items()} | own
+
+    def _table(self, name: str, ids: Tensor) -> Tensor:
+        embedded = (self.embedding if name in INPUT_TABLES else self.head).standardised(ids)
+        places = self._common_places[ids].to(self.ops.device)
+        own = self.values[f"{name}.own"].index_select(0, places.clamp(min=0)) * (places >= 0)[:, None]
+        return own + self.ops.multiply(embedded, self.values[f"{name}.map"]).float()
+
+
+def places_of(ids: Tensor, vocab_size: int) -> Tensor:
+    """For each token, its place among `ids`, or -1."""
+    return torch.full((vocab_size,), -1).index_put_((ids,), torch.arange(len(ids)))

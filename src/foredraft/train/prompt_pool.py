@@ -1,0 +1,47 @@
+"""The prompts of a run: the user's files or the built-in ones, mixed, with some held out."""
+
+import hashlib
+import heapq
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from foredraft.prompt_files import Prompt, stream_prompts
+
+BUILT_IN = tuple(Path(__file__).parent / "prompts" / f"{name}.jsonl" for name in ("maths", "code", "chat"))
+MAX_PROMPT_BYTES = 128_000_000
+
+_OVERHEAD_BYTES = 1000  # of a prompt's objects in memory
+_MAX_HELD_OUT = 64
+_HELD_OUT_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class PromptPool:
+    learned: list[Prompt]
+    held_out: list[Prompt]
+    num_left_out: int = 0  # for want of memory
+
+    @classmethod
+    def read(cls, paths: Sequence[Path]) -> "PromptPool":
+        """A hash orders the prompts, which mixes them and finds repeats. Past the memory limit, the last ones go."""
+        kept: dict[int, tuple[Prompt, int]] = {}
+        last_first: list[int] = []
+        num_bytes = num_left_out = 0
+        for path in paths:
+            for prompt in stream_prompts(path):
+                text = json.dumps(prompt.messages, sort_keys=True).encode()
+                if (key := int.from_bytes(hashlib.sha256(text).digest()[:12])) not in kept:
+                    kept[key] = prompt, len(text) + _OVERHEAD_BYTES
+                    num_bytes += kept[key][1]
+                    heapq.heappush(last_first, -key)
+                while num_bytes > MAX_PROMPT_BYTES and len(kept) > 1:
+                    num_bytes -= kept.pop(-heapq.heappop(last_first))[1]
+                    num_left_out += 1
+        return cls.of([kept[key][0] for key in sorted(kept)], num_left_out)
+
+    @classmethod
+    def of(cls, mixed: Sequence[Prompt], num_left_out: int = 0) -> "PromptPool":
+        count = min(_MAX_HELD_OUT, max(1, int(len(mixed) * _HELD_OUT_SHARE)), len(mixed) - 1)
+        return cls(list(mixed[count:]), list(mixed[:count]), num_left_out)

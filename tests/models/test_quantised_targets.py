@@ -1,0 +1,69 @@
+"""int8 and int4 targets: near the original, the same with and without drafts, and cached on disk."""
+
+import pytest
+import torch
+
+from foredraft import LLM, SamplingParams
+from foredraft.config import EngineConfig
+from foredraft.engine.loading import load
+from foredraft.ops import quantised
+from foredraft.ops.cpu import supported_instruction_sets
+from tests.support import tiny
+from tests.support.engines import logits_in_chunks
+
+TOKENS = tiny.random_tokens(40, seed=0)
+WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 64}
+KINDS = {
+    "llama": ("llama", {}),
+    "llama in whole groups": ("llama", WHOLE_GROUPS),
+    "interleaved": ("ernie4_5", WHOLE_GROUPS | {"head_dim": 16}),
+    "hybrid with experts": ("qwen3_5_moe_text", WHOLE_GROUPS | tiny.HYBRID | tiny.EXPERTS | tiny.SHARED_EXPERT),
+}
+
+
+def saved(folder, kind="llama in whole groups"):
+    return tiny.save_target(folder, tiny.target(KINDS[kind][0], **KINDS[kind][1]))
+
+
+def logits(folder, weights, chunk=40, **options):
+    target = load(EngineConfig(model=folder, drafter="none", weights=weights, **options)).target
+    return logits_in_chunks(target, TOKENS, chunk)[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_are_near_the_originals_and_the_same_in_any_chunks(tmp_path, kind):
+    exact = logits(saved(tmp_path, kind), "fp32")
+    for weights, least, most in (("int8", 0.003, 0.12), ("int4", 0.1, 0.75)):
+        whole = logits(tmp_path, weights)
+        assert least < (whole - exact).std(1).median() / exact.std() < most
+        assert torch.equal(whole, logits(tmp_path, weights, chunk=1, threads=1))
+        assert (logits(tmp_path, weights, backend="torch") - whole).std(1).median() / exact.std() < 0.08
+
+
+@pytest.mark.parametrize("isa", supported_instruction_sets())
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
+def test_trees_give_plain_decodings_tokens_at_every_precision(tiny_llama, monkeypatch, isa, weights):
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    params = [SamplingParams(temperature=t, seed=1, max_tokens=50, ignore_eos=True) for t in (0, 0.7)]
+    plain = LLM(tiny_llama, drafter="none", weights=weights).generate(["ab", "cde"], params)
+    drafted = LLM(tiny_llama, drafter=[tiny_llama, "ngram"], weights=weights).generate(["ab", "cde"], params)
+    assert [c.token_ids for c in drafted] == [c.token_ids for c in plain]
+    assert drafted[0].steps < 49
+
+
+def test_a_second_load_rounds_nothing_and_damage_or_a_new_checkpoint_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_CACHE", str(cache := tmp_path / "cache"))
+    first, rounded, quantise = logits(model := saved(tmp_path / "model"), "int4"), [], quantised._quantised
+    monkeypatch.setattr(quantised, "_quantised", lambda *arguments: rounded.append(1) or quantise(*arguments))
+    assert (torch.equal(logits(model, "int4"), first), len(rounded)) == (True, 0)
+    next(cache.glob("quantised/*/int4/*")).write_bytes(b"cut off")
+    assert (torch.equal(logits(model, "int4"), first), len(rounded)) == (True, 1)
+    tiny.save_target(model, tiny.randomised(tiny.target(**WHOLE_GROUPS), seed=9))
+    assert not torch.equal(logits(model, "int4"), first)
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "file"))
+    assert logits(saved(tmp_path / "model"), "int8").isfinite().all()
+    assert caplog.text.count("FOREDRAFT_CACHE") == 1

@@ -1,0 +1,53 @@
+"""Short training runs, whose length is in steps and not in the machine's speed."""
+
+import pytest
+
+from foredraft.config import EngineConfig
+from foredraft.prompt_files import Prompt
+from foredraft.train.budget import Times
+from foredraft.train.prompt_pool import PromptPool
+from foredraft.train.recipe import Recipe
+from foredraft.train.run import Job, Run
+
+PROMPTS = [Prompt.of_text(number, f"Question {number * 37}") for number in range(8)]
+POOL = PromptPool.of(PROMPTS)
+RECIPE = Recipe(
+    reply_share=0.2,
+    max_reply_tokens=24,
+    rank=32,
+    max_draft_vocab_size=240,
+    blocks_per_batch=((5, 32), (3, 64)),
+    num_common_tokens=64,
+    matrix_rate=5e-3,
+)
+
+
+class CountingClock:
+    """A second passes at each look."""
+
+    def __init__(self):
+        self.now = 0
+
+    def monotonic(self):
+        self.now += 1
+        return self.now
+
+
+@pytest.fixture(scope="module")
+def counted_time():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("learning", "replies"):
+            patch.setattr(f"foredraft.train.{module}.time", CountingClock())
+        yield
+
+
+def new_run(model, out, pool=POOL, **options):
+    return Run(EngineConfig(model=model, max_num_seqs=8), pool, Job(out, **{"recipe": RECIPE} | options))
+
+
+def train(model, out, seconds, report=lambda share, activity: None, **options):
+    return new_run(model, out, **options).train(Times(seconds, 99, 0), report)
+
+
+def parameters_of(model, out, **options):
+    return new_run(model, out, **options)._learner().parameters
