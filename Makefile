@@ -3,14 +3,14 @@ PROMPT ?= A baker has 12 trays with 8 rolls on each, and sells 57 rolls. How man
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint chromium
+.PHONY: run test lint programs
 
 run: export FOREDRAFT_PROMPT := $(value PROMPT)
 run: .venv/product.stamp
 	@printf '> %s\n' "$$FOREDRAFT_PROMPT"
 	@$(BIN)/foredraft generate -- "$$FOREDRAFT_PROMPT"
 
-test: .venv/product.stamp .venv/tools.stamp chromium
+test: .venv/product.stamp .venv/tools.stamp programs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/product.stamp .venv/tools.stamp
@@ -19,10 +19,13 @@ lint: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For the page's tests. Only root can have it installed; anyone else is told by those tests.
-chromium:
-	@[ -n "$$CHROMIUM" ] || command -v chromium >/dev/null || command -v chromium-browser >/dev/null || [ "$$(id -u)" != 0 ] || \
-		! command -v apt-get >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; }
+# For the tests of the page and of the Arm kernels. Only root can have them installed; anyone else is told by those tests.
+programs:
+	@[ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null || exit 0; \
+	[ -n "$$CHROMIUM" ] || command -v chromium >/dev/null || command -v chromium-browser >/dev/null || missing=chromium; \
+	[ "$$(uname -m)" != x86_64 ] || { command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64; } >/dev/null || \
+		missing="$$missing g++-aarch64-linux-gnu qemu-user"; \
+	[ -z "$$missing" ] || { apt-get update -qq && apt-get install -y -qq --no-install-recommends $$missing; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,8 @@
-"""Plain decoding of a random hybrid and a random MoE against the memory's bandwidth, and the cost of 8 verified rows.
+"""Plain decoding against the memory's bandwidth, and the cost of 8 verified rows.
 
-    .venv/bin/python benchmarks/architectures.py
+    python benchmarks/architectures.py [--model hybrid, moe, or a real model] [--weights int8]
 
-The MoE takes 7 GB of memory, and as much temporary disk.
+The hybrid and the MoE have random weights. The MoE takes 7 GB of memory, and as much temporary disk.
 """
 
 import argparse
@@ -72,10 +72,12 @@ def verifier(target: Target, num_rows: int) -> Callable[[], None]:
     return lambda: run(num_rows, CONTEXT_TOKENS)
 
 
-def measure(name: str, num_turns: int) -> None:
+def measure(name: str, weights: str, num_turns: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        save_random(Path(folder), MODELS[name])
-        engine = load(EngineConfig(model=Path(folder), drafter="none", max_num_seqs=1)).engine()
+        if name in MODELS:
+            save_random(Path(folder), MODELS[name])
+        model = Path(folder) if name in MODELS else name
+        engine = load(EngineConfig(model=model, weights=weights, drafter="none", max_num_seqs=1)).engine()
     target = engine.target
     engine.submit(range(CONTEXT_TOKENS), SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     engine.step()
@@ -90,7 +92,7 @@ def measure(name: str, num_turns: int) -> None:
                 call()
             times[arm].append((time.perf_counter() - started) / STEPS_PER_TURN)
     seconds = {arm: statistics.median(each) for arm, each in times.items()}
-    limit, read = read_bytes / min(seconds[way] for way in ways), step_bytes(target)
+    limit, read = read_bytes / min(seconds[way] for way in ways), step_bytes(target, CONTEXT_TOKENS)
     size = sum(map(math.prod, target.spec.tensor_shapes(own_head=not target.spec.tied).values()))
     print(f"\n{name}: {size / 1e9:.2f}B parameters, {read / 1e9:.2f} GB read for a token, {target.ops.description}")
     print(f"bandwidth: {limit / 1e9:.1f} GB/s")
@@ -100,9 +102,10 @@ def measure(name: str, num_turns: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--model", action="append")
+    parser.add_argument("--weights", default="auto")
     parser.add_argument("--turns", type=int, default=20)
     arguments = parser.parse_args()
     print(f"{processor_name()}, {torch.get_num_threads()} threads")
     for model in arguments.model or MODELS:
-        measure(model, arguments.turns)
+        measure(model, arguments.weights, arguments.turns)

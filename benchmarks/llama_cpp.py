@@ -1,50 +1,151 @@
-"""Plain decoding of one request against llama.cpp's, interleaved. docs/performance.md has the figures.
+"""Foredraft against llama.cpp, interleaved. docs/performance.md has the figures.
 
-llama-bench times passes from an empty context, with no sampling. Foredraft's side decodes as many tokens after a
-one-token prompt, and its time also includes choosing each token and turning it into text.
+    python benchmarks/llama_cpp.py MEASURE path/to/llama.cpp/build/bin model.gguf --weights bf16 [flags of bench]
+
+single   `bench --peer` against a llama-server in each of its modes
+batch    the same with 4 to 32 requests at once, against its plain mode
+context  prefill of 512 and 4,096 tokens, and decoding after them
+plain    decoding with no drafts, against llama-bench, which neither samples nor makes text
 """
 
 import argparse
 import json
+import socket
 import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import median
 
 from foredraft import LLM, SamplingParams
+from foredraft.bench.peer import Endpoint, PeerError
+from foredraft.bench.prompt_sets import BUILT_IN, prompt_sets
 from foredraft.bench.results import processor_name
+from foredraft.cli import run
 from foredraft.config import DEFAULT_MODEL
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.tokenizer import Tokenizer
+from foredraft.prompt_files import Prompt
+from foredraft.server.embedded import embedded_server
+
+MODES = {
+    "plain": "",
+    "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
+    "ngram-mod": "--spec-type ngram-mod --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 0 --spec-ngram-mod-n-max 15",
+}
 
 
-def peer_rate(arguments: argparse.Namespace) -> float:
-    options = ["-m", arguments.gguf, "-t", arguments.threads, "-p", 0, "-n", arguments.tokens, "-r", 1, "-o", "json"]
-    output = subprocess.run([arguments.llama_bench, *map(str, options)], capture_output=True, check=True).stdout
-    return float(json.loads(output)[0]["avg_ts"])
+def built_in_text() -> str:
+    """Prose, arithmetic and code that never repeat."""
+    return "\n\n".join(prompt.raw_text for _, prompts in prompt_sets(BUILT_IN[::-1], None) for prompt in prompts)
 
 
-def own_rate(llm: LLM, num_tokens: int) -> float:
-    (completion,) = llm.generate([[0]], SamplingParams(temperature=0, max_tokens=num_tokens + 1, ignore_eos=True))
-    return num_tokens / completion.decode_seconds
+@contextmanager
+def llama_server(arguments: argparse.Namespace, flags: str) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    flags += f" --port {port} --threads {arguments.threads} --no-cache-prompt --cache-ram 0"
+    command = [arguments.programs / "llama-server", "--model", arguments.gguf, *flags.split()]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                try:
+                    yield Endpoint(f"http://127.0.0.1:{port}/v1").url
+                    return
+                except PeerError:
+                    time.sleep(0.5)
+            sys.exit(f"llama-server did not start with {flags}")
+        finally:
+            process.terminate()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_bench", help="the path of llama-bench, compiled for this processor")
-    parser.add_argument("gguf", help="the same model in the same precision")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
+def engine_flags(arguments: argparse.Namespace) -> list[str]:
+    return [f"--model={arguments.model}", f"--weights={arguments.weights}", f"--threads={arguments.threads}"]
 
-    print(f"{processor_name()}, {arguments.threads} threads")
-    ratios = []
-    with LLM(arguments.model, drafter="none", threads=arguments.threads) as llm:
-        own_rate(llm, 8)
-        for _ in range(arguments.rounds):
-            peer, own = peer_rate(arguments), own_rate(llm, arguments.tokens)
-            ratios.append(own / peer)
-            print(f"llama.cpp {peer:.1f} tokens/s, Foredraft {own:.1f} tokens/s, ratio {ratios[-1]:.2f}", flush=True)
-    print(f"median ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+def single(arguments: argparse.Namespace, extra: list[str]) -> None:
+    with ExitStack() as stack:
+        urls = {mode: stack.enter_context(llama_server(arguments, f"-np 1 -c 2048 {MODES[mode]}")) for mode in MODES}
+        print(urls, file=sys.stderr)
+        run(
+            ["bench", *engine_flags(arguments), "--max-tokens=128", *(f"--peer={url}" for url in urls.values()), *extra]
+        )
+
+
+def batch(arguments: argparse.Namespace, extra: list[str]) -> None:
+    with llama_server(arguments, "-np 32 -c 16384") as url:
+        for level in (4, 8, 16, 32):
+            sizes = ["--prompts=gsm8k", f"--limit={level}", f"--concurrency={level}", "--max-tokens=128"]
+            run(["bench", *engine_flags(arguments), *sizes, f"--peer={url}", *extra])
+
+
+def context(arguments: argparse.Namespace, extra: list[str]) -> None:
+    tokenizer = Tokenizer(Checkpoint(arguments.model))
+    tokens = tokenizer.encode(built_in_text())
+    with (
+        llama_server(arguments, "-np 1 -c 4608") as url,
+        embedded_server([*engine_flags(arguments), "--prefix-cache-bytes=0", *extra]) as server,
+    ):
+        sides = {"llama.cpp": Endpoint(url), "Foredraft": Endpoint(server.url, api_key=server.api_key)}
+        for length in (64, 512, 512, 4096):
+            prompt = Prompt.of_text(0, tokenizer.decode(tokens[:length]))
+            for name, side in sides.items():
+                timing = side.time(prompt, SamplingParams(temperature=0, max_tokens=48), raw=True)
+                rates = length / timing.first_token_seconds, (timing.tokens - 1) / max(timing.decode_seconds, 1e-9)
+                print(
+                    f"{length} tokens, {name}: prefill {rates[0]:.0f} tokens/s, then {timing.tokens} at {rates[1]:.1f}"
+                )
+
+
+def plain(arguments: argparse.Namespace, extra: list[str]) -> None:
+    def peer_rate() -> float:
+        options = [
+            "-m",
+            arguments.gguf,
+            "-t",
+            arguments.threads,
+            "-p",
+            0,
+            "-n",
+            arguments.tokens,
+            "-r",
+            1,
+            "-o",
+            "json",
+        ]
+        output = subprocess.check_output(
+            [arguments.programs / "llama-bench", *map(str, options)], stderr=subprocess.DEVNULL
+        )
+        return float(json.loads(output)[0]["avg_ts"])
+
+    def own_rate() -> float:
+        params = SamplingParams(temperature=0, max_tokens=arguments.tokens + 1, ignore_eos=True)
+        return arguments.tokens / llm.generate([[0]], params)[0].decode_seconds
+
+    with LLM(arguments.model, drafter="none", weights=arguments.weights, threads=arguments.threads) as llm:
+        rates = [(own_rate(), peer_rate()) for _ in range(arguments.rounds)]
+    own, peer = map(median, zip(*rates, strict=True))
+    ratios = sorted(ours / theirs for ours, theirs in rates)
+    print(
+        f"Foredraft {own:.1f}, llama.cpp {peer:.1f} tokens/s: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
 
 
 if __name__ == "__main__":
-    main()
+    measures = {measure.__name__: measure for measure in (single, batch, context, plain)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("programs", type=Path, help="llama.cpp's programs, compiled for this processor")
+    parser.add_argument("gguf", help="the same model in the same precision")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--weights", default="bf16")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=64, help="for plain")
+    parser.add_argument("--rounds", type=int, default=5, help="for plain")
+    known, others = parser.parse_known_args()
+    print(f"{processor_name()}, {known.threads} threads, {known.weights}", file=sys.stderr)
+    measures[known.measure](known, others)

@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=48)
     arguments = parser.parse_args()
 
-    loaded = load(EngineConfig(drafter="bundled", verify=arguments.verify))
+    loaded = load(EngineConfig(verify=arguments.verify))
     engines = {name: loaded.engine(1 / len(ARMS)) for name in ARMS}
     ((_, questions),) = prompt_sets(["gsm8k"], arguments.limit)
     print(f"{processor_name()}, {loaded.threads} threads; each as a share of greedy")

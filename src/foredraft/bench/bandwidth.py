@@ -1,7 +1,8 @@
 """How fast this machine reads memory, and how much of it a decoding step must read."""
 
 import math
-import time
+import statistics
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -15,7 +16,7 @@ from foredraft.ops.protocol import Ops
 
 _READ_BYTES = 1 << 29  # far more than a processor's caches hold
 _ROW = 4096
-_TRIALS = 5
+_TRIALS = 9
 
 
 def readers(ops: Ops) -> tuple[int, list[Callable[[], object]]]:
@@ -30,12 +31,7 @@ def readers(ops: Ops) -> tuple[int, list[Callable[[], object]]]:
 def measure_bandwidth(ops: Ops) -> float:
     """In bytes per second."""
     num_bytes, ways = readers(ops)
-    least = math.inf
-    for way in ways * _TRIALS:
-        started = time.perf_counter()
-        way()
-        least = min(least, time.perf_counter() - started)
-    return num_bytes / least
+    return num_bytes / min(statistics.median(timeit.repeat(way, number=1, repeat=_TRIALS)) for way in ways)
 
 
 def step_bytes(target: Target, context: float = 0) -> float:

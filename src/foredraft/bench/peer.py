@@ -1,6 +1,7 @@
-"""Two OpenAI-compatible servers, ours and a peer, timed by one client on its own clock."""
+"""OpenAI-compatible servers, ours and peers, timed by one client on its own clock."""
 
 import json
+import re
 import time
 import urllib.error
 import urllib.request
@@ -10,11 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from http.client import HTTPException
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from foredraft.bench.results import Speed, Timing
 from foredraft.errors import ForedraftError, OptionError
+from foredraft.loops import loop_start
 from foredraft.prompt_files import Prompt
 from foredraft.request import SamplingParams
 
@@ -110,15 +112,23 @@ class PeerResult:
     concurrency: int
     foredraft: Speed
     peer: Speed
+    peer_url: str  # of the fastest, if there are several
     speedup: float | None
+    looping_share: float
+    speedup_without_loops: float | None
     equal_text_share: float
 
 
-class PeerRace:
-    """The servers take turns, a wave of requests each, and swap who goes first. They never run at the same time."""
+class _Wave(NamedTuple):
+    timings: list[Timing]
+    seconds: float
 
-    def __init__(self, ours: Endpoint, peer: Endpoint, params: SamplingParams, *, raw: bool) -> None:
-        self._endpoints = ours, peer
+
+class PeerRace:
+    """The servers take turns, a wave of requests each, and rotate who goes first. They never run at the same time."""
+
+    def __init__(self, ours: Endpoint, peers: Sequence[Endpoint], params: SamplingParams, *, raw: bool) -> None:
+        self._endpoints = [ours, *peers]
         self._params = params
         self._raw = raw
 
@@ -131,26 +141,44 @@ class PeerRace:
     def run(
         self, name: str, prompts: Sequence[Prompt], concurrency: int, advance: Callable[[float], None]
     ) -> PeerResult:
-        num_waves = -(-len(prompts) // concurrency)
-        timings: tuple[list[Timing], list[Timing]] = [], []
-        seconds = [0.0, 0.0]
+        num_waves, count = -(-len(prompts) // concurrency), len(self._endpoints)
+        waves: list[list[_Wave]] = [[] for _ in self._endpoints]
         with ThreadPoolExecutor(concurrency) as pool:
             for number in range(num_waves):
                 wave = [prompts[(number * concurrency + i) % len(prompts)] for i in range(concurrency)]
-                for side in (number % 2, 1 - number % 2):
-                    started = time.perf_counter()
-                    timings[side].extend(
-                        pool.map(partial(self._endpoints[side].time, params=self._params, raw=self._raw), wave)
+                for side in ((number + turn) % count for turn in range(count)):
+                    started, ask = (
+                        time.perf_counter(),
+                        partial(self._endpoints[side].time, params=self._params, raw=self._raw),
                     )
-                    seconds[side] += time.perf_counter() - started
-                    advance(1 / (2 * num_waves))
-        ours, peer = map(Speed.of_timings, timings, seconds)
+                    waves[side].append(_Wave(list(pool.map(ask, wave)), time.perf_counter() - started))
+                    advance(1 / (count * num_waves))
+        fastest = max(range(1, count), key=lambda side: _speed(waves[side]).tokens_per_second)
+        pairs = list(zip(*([t for wave in waves[side] for t in wave.timings] for side in (0, fastest)), strict=True))
+        loopless = [n for n in range(num_waves) if not any(_loops(t.text) for own in waves for t in own[n].timings)]
         return PeerResult(
             prompts=name,
             num_prompts=len(prompts),
             concurrency=concurrency,
-            foredraft=ours,
-            peer=peer,
-            speedup=ours.tokens_per_second / peer.tokens_per_second if peer.tokens else None,
-            equal_text_share=sum(a.text == b.text for a, b in zip(*timings, strict=True)) / len(timings[0]),
+            foredraft=_speed(waves[0]),
+            peer=_speed(waves[fastest]),
+            peer_url=self._endpoints[fastest].url,
+            speedup=_speedup(waves),
+            looping_share=sum(_loops(ours.text) or _loops(peer.text) for ours, peer in pairs) / len(pairs),
+            speedup_without_loops=_speedup([[own[n] for n in loopless] for own in waves]) if loopless else None,
+            equal_text_share=sum(ours.text == peer.text for ours, peer in pairs) / len(pairs),
         )
+
+
+def _speed(waves: Sequence[_Wave]) -> Speed:
+    return Speed.of_timings([timing for wave in waves for timing in wave.timings], sum(wave.seconds for wave in waves))
+
+
+def _speedup(waves: Sequence[Sequence[_Wave]]) -> float | None:
+    ours, *peers = (_speed(own).tokens_per_second for own in waves)
+    return ours / max(peers) if max(peers) else None
+
+
+def _loops(text: str) -> bool:
+    """Words and signs stand in for the tokens, which a peer need not tell."""
+    return loop_start([hash(word) for word in re.findall(r"\w+|\S", text)]) is not None

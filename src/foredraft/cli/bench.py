@@ -27,7 +27,9 @@ def bench(
     raw: Raw = False,
     concurrency: Annotated[str, Option(help="How many requests run together, such as 1,4,8.")] = "1",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    peer: Annotated[str | None, Option(help="The URL of an OpenAI-compatible server to time beside ours.")] = None,
+    peer: Annotated[
+        list[str] | None, Option(help="An OpenAI-compatible server's URL. Repeat it to race the fastest of several.")
+    ] = None,
     peer_model: Annotated[str | None, Option(help="[default: the peer's first]")] = None,
     peer_api_key: Annotated[str | None, Option(help="If the peer asks for one.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the tokens per second to a .png, .svg or .pdf file.")] = None,
@@ -35,17 +37,16 @@ def bench(
     """Measure drafted against plain decoding, or our server against a peer, interleaved."""
     if plot is not None:
         check_plot(plot)
-    if peer is None and (peer_model, peer_api_key) != (None, None):
+    if not peer and (peer_model, peer_api_key) != (None, None):
         raise OptionError("--peer-model and --peer-api-key describe a peer; add --peer")
     levels = _parse_levels(concurrency)
     config, params = options.config(max_num_seqs=max(levels)), sampling.params()
     if config.max_num_seqs < max(levels):
         raise OptionError(f"--concurrency {max(levels)} is above --max-num-seqs {config.max_num_seqs}; raise that")
     sets = prompt_sets(prompts or [], limit)
-    if peer is not None:
-        race_peer(
-            Endpoint(peer, peer_model, peer_api_key), config, params, sets, levels, raw=raw, as_json=as_json, plot=plot
-        )
+    if peer:
+        peers = [Endpoint(url, peer_model, peer_api_key) for url in peer]
+        race_peer(peers, config, params, sets, levels, raw=raw, as_json=as_json, plot=plot)
         return
 
     from foredraft.bench.bandwidth import measure_bandwidth

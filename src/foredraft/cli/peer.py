@@ -17,7 +17,7 @@ from foredraft.server.embedded import embedded_server
 
 
 def race_peer(
-    peer: Endpoint,
+    peers: Sequence[Endpoint],
     config: EngineConfig,
     params: SamplingParams,
     sets: Sequence[tuple[str, Sequence[Prompt]]],
@@ -34,7 +34,7 @@ def race_peer(
         for line in server.log:
             terminal.note(line)
         task = progress.add_task("Warming up", total=len(sets) * len(levels))
-        race = PeerRace(Endpoint(server.url, api_key=server.api_key), peer, params, raw=raw)
+        race = PeerRace(Endpoint(server.url, api_key=server.api_key), peers, params, raw=raw)
         race.warm_up()
         results = []
         for name, prompts in sets:
@@ -44,8 +44,8 @@ def race_peer(
             )
     setup: dict[str, object] = {
         "model": str(config.model),
-        "peer": peer.url,
-        "peer_model": peer.model,
+        "peer": " ".join(peer.url for peer in peers),
+        "peer_model": peers[0].model,
         "max_tokens": params.max_tokens,
     }
     setup |= {"temperature": params.temperature, "processor": processor_name()}
@@ -60,9 +60,12 @@ def _table(results: Sequence[PeerResult]) -> Table:
     row("Tokens/s, Foredraft", "{:.1f}", lambda r: r.foredraft.tokens_per_second)
     row("Tokens/s, peer", "{:.1f}", lambda r: r.peer.tokens_per_second)
     row("Speedup", "{:.2f}x", lambda r: r.speedup)
+    row("  without looping replies", "{:.2f}x", lambda r: r.speedup_without_loops)
+    row("Looping replies", "{:.0%}", lambda r: r.looping_share)
     row("A reply's tokens/s, Foredraft", "{:.1f}", lambda r: r.foredraft.decode_tokens_per_second)
     row("A reply's tokens/s, peer", "{:.1f}", lambda r: r.peer.decode_tokens_per_second)
     row("First token, Foredraft", "{:.2f} s", lambda r: r.foredraft.first_token_seconds)
     row("First token, peer", "{:.2f} s", lambda r: r.peer.first_token_seconds)
     row("Equal texts", "{:.0%}", lambda r: r.equal_text_share)
+    row("Fastest peer", "{}", lambda r: r.peer_url)
     return table

@@ -1,0 +1,30 @@
+"""The Arm kernels, cross-compiled and run under qemu-user."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+PROCESSORS = {
+    "cortex-a53": ["neon"],
+    "neoverse-n1": ["neon", "neon-dotprod"],
+    "max": ["neon", "neon-dotprod", "neon-i8mm"],
+}
+
+
+@pytest.mark.skipif(
+    not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason="install g++-aarch64-linux-gnu and qemu-user"
+)
+def test_each_processor_gets_the_kernels_that_it_can_run_and_they_are_right(tmp_path):
+    cmake, source = Path(sys.executable).with_name("cmake"), Path(__file__).parent / "arm"
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_CXX_COMPILER={COMPILER}"]
+    subprocess.run([cmake, "-S", source, "-B", tmp_path, *target], check=True)
+    subprocess.run([cmake, "--build", tmp_path], check=True)
+    for processor, instruction_sets in PROCESSORS.items():
+        command = [EMULATOR, "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", tmp_path / "compare"]
+        lines = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+        assert [line[0] for line in lines] == [isa for isa in instruction_sets for _ in range(6)]
+        assert [line for line in lines if not float(line[2]) < 2e-5 or line[3] != "1"] == []
