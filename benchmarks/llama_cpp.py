@@ -129,7 +129,7 @@ def plain(arguments: argparse.Namespace, extra: list[str]) -> None:
     own, peer = map(median, zip(*rates, strict=True))
     ratios = sorted(ours / theirs for ours, theirs in rates)
     print(
-        f"Foredraft {own:.1f}, llama.cpp {peer:.1f} tokens/s: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        f"Foredraft {own:.1f}, llama.cpp {peer:.1f} tokens/s: {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
     )
 
 
