@@ -72,6 +72,7 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
         ('{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: this is not valid JSON"),
         ('\n{"conversations": [{"from": "human"}]}', "line 2: turn 1 of"),
         ('{"instruction": "a", "input": 3}', '"input" must be a string'),
+        (f"[{FIRST},\n]", "line 2: .*a comma stands"),
         ("[]", "holds no prompts"),
         ('{"messages": []}', "line 1: messages must be"),
         ('{"messages": [{"role": "user", "content": 1}]}', "content.* must be a string"),

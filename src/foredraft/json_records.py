@@ -22,7 +22,8 @@ def json_records(chunks: Iterator[str], source: str) -> Iterator[tuple[int, obje
         while not text.take("]"):
             if not first and not text.take(","):
                 raise text.error("a comma or ] is missing" if text.peek() else "the list is not closed", text.line)
-            text.peek()
+            if text.peek() == "]":
+                raise text.error("a comma stands before the ]", text.line)
             yield text.line, text.value()
             first = False
 

@@ -156,6 +156,7 @@ def test_use_swa_windows_every_layer(tiny_llama, tiny_drafter, tmp_path):
 def test_auto_only_looks_up_where_the_bundled_drafter_does_not_fit(tiny_llama, caplog):
     assert select(tiny_llama, "auto").method == "ngram"
     assert "no bundled drafter fits" in caplog.text
+    assert not LLM(tiny_llama, verify="rejection")._engine.drafters
     with pytest.raises(ForedraftError, match="does not fit"):
         LLM(tiny_llama, drafter="bundled")
 
@@ -164,6 +165,7 @@ def test_auto_only_looks_up_where_the_bundled_drafter_does_not_fit(tiny_llama, c
     ("options", "message"),
     [
         ({"drafter": "none", "draft_tokens": 4}, "--draft-tokens cannot be used"),
+        ({"draft_weights": "int8"}, "cannot be used as no bundled drafter fits"),
         ({"drafter": ["ngram", "auto"]}, "--drafter auto cannot be merged"),
         ({"drafter": ["ngram", "ngram"]}, "named twice"),
         ({"drafter": ["ngram", "mtp"], "verify": "rejection"}, "one --drafter"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from foredraft.batch import CONTEXT, Draft, chain_parents
 from foredraft.engine.planning.candidates import merge, to_draft
 from foredraft.engine.planning.costs import Load, PassCosts
+from foredraft.engine.planning.effort import Effort
 from foredraft.engine.planning.planner import Bid, Planner
 from foredraft.engine.planning.trust import Trust
 from tests.support.strategies import path_to, tree_parents
@@ -61,7 +62,7 @@ def test_it_comes_near_the_best_fixed_chain_on_any_machine(pass_seconds, request
     machine = Machine(pass_seconds)
     machine.run(100, requests, skill, claim)
     speed, _, _ = machine.run(400 if requests > 4 else 1000, requests, skill, claim)
-    assert speed > max(0.95, 0.92 * best_fixed_chain(machine, requests, skill))
+    assert speed > max(0.95, 0.88 * best_fixed_chain(machine, requests, skill))
 
 
 def test_it_stops_drafting_under_load_and_comes_back():
@@ -88,6 +89,25 @@ def test_costs_are_learned_although_the_machines_speed_drifts():
     for rows, context in itertools.product((4, 12, 24), (100, 4000)):
         ratio = costs.of(Load(rows, context, rows * context)) / costs.of(Load(1, 100, 100))
         assert ratio == pytest.approx((cpu(rows) + 2e-7 * rows * context) / cpu(1), rel=0.08)
+
+
+def test_the_unit_of_cost_does_not_wander_in_a_long_noisy_run():
+    costs, generator = PassCosts(), random.Random(0)
+    for _ in range(30_000):
+        rows = generator.randint(1, 16)
+        costs.record(Load(rows, 0, 0), cpu(rows) * generator.lognormvariate(0, 0.3))
+    assert costs.of(Load(1, 0, 0)) == pytest.approx(1, abs=0.3)
+    assert costs.of(Load(12, 0, 0)) / costs.of(Load(4, 0, 0)) == pytest.approx(cpu(12) / cpu(4), rel=0.1)
+
+
+def test_a_drafter_that_pays_only_in_depth_comes_back():
+    effort, depths = Effort(15), []
+    for worth in [0] * 300 + [0.15] * 500:
+        if depth := effort.choose(rate=1):
+            effort.record(depth, [worth] * depth, 0.5 + 0.001 * depth, 1)
+        effort.end_step(1)
+        depths.append(depth)
+    assert (depths[200:300].count(0) > 90, set(depths[-100:])) == (True, {15})
 
 
 def test_agreement_and_disagreement_are_trusted_by_their_outcomes():

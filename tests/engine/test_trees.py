@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def tokens_of(engine):
 
 
 def with_free_rows(engine):
-    """On a clock that stands still every row is worth having, so that even a random drafter's trees are verified."""
+    """Every row is worth having, so that even a random drafter's trees are verified."""
     planner = engine.drafting.planner
     planner.costs._terms[1:] = 0
     planner.costs.record = lambda load, seconds: None
@@ -58,7 +59,49 @@ def test_tokens_are_plain_decodings_with_any_drafters_merged(tiny_llama, tiny_fa
 def test_a_hybrid_verifies_trees(tmp_path):
     model = tiny.save_target(tmp_path, tiny.target("qwen3_5_text", **tiny.HYBRID))
     loaded = load(EngineConfig(model=model, drafter=[model, "ngram"], draft_weights="int4"))
-    assert tokens_of(with_free_rows(loaded.engine())) == tokens_of(engine_with(loaded))
+    engine = with_free_rows(loaded.engine())
+    assert tokens_of(engine) == tokens_of(engine_with(loaded))
+    assert engine.stopwatch.counts["rows"] > 8 * engine.stopwatch.counts["steps"]
+
+
+def test_no_drafter_pass_runs_under_load_and_drafting_resumes_after_it(tiny_llama, plain, monkeypatch):
+    loaded, now, passes = loaded_target(tiny_llama), [0.0], []
+    drafter = OracleDrafter([PROMPTS[0] + plain[0]], wrong_at(2))
+    engine, forward, propose = engine_with(loaded, drafter, "auto"), loaded.target.forward, drafter.propose
+
+    def spending(seconds, call, *arguments):
+        now[0] += seconds
+        return call(*arguments)
+
+    engine.drafting.clock = lambda: now[0]
+    monkeypatch.setattr(loaded.target, "forward", lambda b, *rest: spending(max(8, len(b.tokens)), forward, b, *rest))
+    drafter.propose = lambda queries, *rest: passes.append(1) or spending(len(queries), propose, queries, *rest)
+    for _ in range(2):
+        passes.clear()
+        crowded = complete(engine, PROMPTS[:1] * 32, PARAMS[0])
+    assert len(passes) <= 3
+    assert {tuple(completion.token_ids) for completion in crowded} == {tuple(plain[0])}
+    assert complete(engine, PROMPTS[:1], PARAMS[0])[0].accept_length > 2.5
+
+
+def test_an_interrupted_catching_up_ends_its_request(tiny_llama, plain):
+    drafter = OracleDrafter([PROMPTS[0] + plain[0]])
+    engine = engine_with(loaded_target(tiny_llama), drafter, "auto")
+    begin, depths = engine.drafting.planner.begin, iter([0, 0, 7])
+    engine.drafting.planner.begin = lambda *arguments: replace(begin(*arguments), depths=[next(depths)])
+    reply = engine.submit(PROMPTS[0], PARAMS[0])
+    for _ in range(3):
+        engine.step()
+    drafter.observe = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert not engine.is_running(reply)
+
+
+def test_a_drafter_that_proposes_nothing_is_reported(tiny_llama, plain, caplog):
+    drafter = OracleDrafter([PROMPTS[0] + plain[0]], lambda truth: Draft())
+    complete(with_free_rows(engine_with(loaded_target(tiny_llama), drafter, "auto")), PROMPTS[:1] * 2, PARAMS[0])
+    assert "this drafter gains nothing" in caplog.text
 
 
 def test_merged_chains_accept_what_the_better_one_would(tiny_llama, plain):

@@ -10,6 +10,7 @@ from foredraft.ops import quantised
 from foredraft.ops.cpu import supported_instruction_sets
 from tests.support import tiny
 from tests.support.engines import logits_in_chunks
+from tests.support.proposals import ragged_run
 
 TOKENS = tiny.random_tokens(40, seed=0)
 WHOLE_GROUPS = {"hidden_size": 96, "intermediate_size": 64}
@@ -51,6 +52,19 @@ def test_trees_give_plain_decodings_tokens_at_every_precision(tiny_llama, monkey
     assert drafted[0].steps < 49
 
 
+@pytest.mark.parametrize("method", ["dflash2", "dspark", "eagle3"])
+def test_a_drafter_on_a_quantised_and_padded_head_proposes_much_as_before(tiny_llama, tiny_family, method):
+    """The head's 259 rows are padded to whole panels, and its 72 columns to whole groups."""
+    exact, rounded = (
+        ragged_run(tiny_llama, tiny_family[method], 1, weights=weights, draft_weights=weights)
+        for weights in ("fp32", "int8")
+    )
+    expected = {tuple(tokens): proposal for tokens, _, proposal in exact}
+    same = [expected[tuple(tokens)] == proposal for tokens, _, proposal in rounded if tuple(tokens) in expected]
+    assert sum(same) > max(5, 0.7 * len(same))
+    assert max(proposal[0] for _, _, proposal in rounded) < tiny.VOCAB_SIZE
+
+
 def test_a_second_load_rounds_nothing_and_damage_or_a_new_checkpoint_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_CACHE", str(cache := tmp_path / "cache"))
     first, rounded, quantise = logits(model := saved(tmp_path / "model"), "int4"), [], quantised._quantised
@@ -58,6 +72,9 @@ def test_a_second_load_rounds_nothing_and_damage_or_a_new_checkpoint_is_noticed(
     assert (torch.equal(logits(model, "int4"), first), len(rounded)) == (True, 0)
     next(cache.glob("quantised/*/int4/*")).write_bytes(b"cut off")
     assert (torch.equal(logits(model, "int4"), first), len(rounded)) == (True, 1)
+    path = next(cache.glob("quantised/*/int4/*"))
+    path.write_bytes(path.read_bytes()[:-50] + bytes(50))
+    assert (torch.equal(logits(model, "int4"), first), len(rounded)) == (True, 2)
     tiny.save_target(model, tiny.randomised(tiny.target(**WHOLE_GROUPS), seed=9))
     assert not torch.equal(logits(model, "int4"), first)
 

@@ -1,5 +1,7 @@
 """Short training runs, whose length is in steps and not in the machine's speed."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from foredraft.config import EngineConfig
@@ -38,6 +40,7 @@ def counted_time():
     with pytest.MonkeyPatch.context() as patch:
         for module in ("learning", "replies"):
             patch.setattr(f"foredraft.train.{module}.time", CountingClock())
+        patch.setattr("foredraft.train.run.time", SimpleNamespace(monotonic=lambda: 0))
         yield
 
 

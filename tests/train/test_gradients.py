@@ -28,7 +28,7 @@ def student(folder, method, ops=None, recipe=SOFT):
     for seed in range(3):
         tokens = tiny.random_tokens(40 + seed, seed)
         states = logits_in_chunks(target, tokens[:-1], 99, [*design.taps, tiny.NUM_LAYERS])[1]
-        samples.append(Sample(10, torch.tensor(tokens), states.detach))
+        samples.append(Sample(10, torch.tensor(tokens), states.__getitem__))
     start, values = initial.begin(target, spec := design.spec(target.spec), recipe, samples, {}, None)
     generator = torch.Generator().manual_seed(0)
     values = {name: each + 0.05 * torch.randn(each.shape, generator=generator) for name, each in values.items()}
@@ -80,9 +80,9 @@ def test_a_block_sees_nothing_from_its_anchor_on(tiny_llama):
     parameters, (sample, *_) = student(tiny_llama, "dflash")
 
     def logits(changed_from):
-        states, tokens = sample.read_states().clone(), sample.tokens.clone()
+        states, tokens = sample.read_states(slice(None)).clone(), sample.tokens.clone()
         states[changed_from:], tokens[21:] = 1, 7
-        examples = [Example(Sample(10, tokens, states.detach), torch.tensor([20, 30, 22]), 5)]
+        examples = [Example(Sample(10, tokens, states.__getitem__), torch.tensor([20, 30, 22]), 5)]
         return guess(parameters, examples, Slots(examples), torch.arange(tiny.VOCAB_SIZE)).logits[::3]
 
     assert torch.equal(logits(20), logits(99))
@@ -99,6 +99,12 @@ def test_the_drawn_columns_stand_in_for_the_rest_without_bias(tiny_llama, monkey
         assert len(set(columns.tolist())) == len(columns) < 100
         totals.append(odds[columns] @ log_weights.exp())
     assert float(sum(totals)) / 300 == pytest.approx(float(odds.sum()), rel=0.02)
+
+
+def test_short_replies_to_long_prompts_do_not_swell_a_batch():
+    examples = draw_batch([Sample(2000, torch.arange(2003), None)], RECIPE, 512, seed=0)
+    assert sum(len(example.context) for example in examples) < 2000
+    assert {example.draft_tokens for example in examples} == {5, 3}
 
 
 def test_the_norm_keeps_the_products_precision():

@@ -114,6 +114,15 @@ def test_a_format_that_would_change_the_drafter_is_refused(tiny_llama, tmp_path,
         train(tiny_llama, tmp_path / "out", 9, init=str(folder), format="speculators")
 
 
+def test_a_mask_embedding_is_kept_and_never_exported_where_it_would_be_lost(tiny_llama, tmp_path, counted_time):
+    folder = tiny.save_drafter(tmp_path / "init", tiny.drafter())
+    torch.save({"embedding": torch.ones(tiny.HIDDEN_SIZE)}, folder / "mask_embedding.pt")
+    train(tiny_llama, tmp_path / "out", 20, init=str(folder))
+    assert torch.load(tmp_path / "out" / "mask_embedding.pt")["embedding"].tolist() == [1] * tiny.HIDDEN_SIZE
+    with pytest.raises(ForedraftError, match="mask embedding"):
+        train(tiny_llama, tmp_path / "out", 20, init=str(folder), format="speculators")
+
+
 def test_the_config_leaves_nothing_to_guess(tiny_llama, tmp_path, counted_time):
     train(tiny_llama, tmp_path, 9)
     config = json.loads((tmp_path / "config.json").read_text())

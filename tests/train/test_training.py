@@ -22,9 +22,11 @@ from foredraft.train.replies import ReplyWriter
 from foredraft.train.samples import SampleStore
 from tests.support import tiny
 from tests.support.engines import greedy, loaded_target
-from tests.support.training import POOL, PROMPTS, RECIPE, counted_time, new_run, parameters_of, train
+from tests.support.training import PROMPTS, RECIPE, counted_time, new_run, parameters_of, train
 
 __all__ = ["counted_time"]
+
+OVERLAPPING = PromptPool(PROMPTS[1:], PROMPTS[1:5])  # a tiny random model can be learned only by heart
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +35,13 @@ def trained(tiny_llama, tmp_path_factory, counted_time):
 
     def of(method):
         if method not in runs:
-            train(tiny_llama, runs.setdefault(method, tmp_path_factory.mktemp(method)), 300, method=method)
+            train(
+                tiny_llama,
+                runs.setdefault(method, tmp_path_factory.mktemp(method)),
+                300,
+                method=method,
+                pool=OVERLAPPING,
+            )
         return runs[method]
 
     return of
@@ -57,14 +65,14 @@ def greedy_samples(folder):
 @torch.no_grad()
 def test_recorded_states_are_the_targets_and_only_repeats_are_sampled(tiny_llama, tmp_path, counted_time):
     writer = ReplyWriter(loaded_target(tiny_llama), [1, 3], PromptPool.of(PROMPTS[:4]), RECIPE, raw=False)
-    writer.open(tmp_path)
-    writer.write(45, 1e9, 1e9, lambda: None)
+    writer.open(tmp_path, 1e9)
+    writer.write(45, 1e9, lambda: None)
     (held_out,), learned = (SampleStore(tmp_path, name).samples for name in ("held-out", "replies"))
     greedy_replies = []
     for sample in [held_out, *learned]:
         output = tiny.target()(sample.tokens[None, :-1], output_hidden_states=True)
         expected = torch.cat([output.hidden_states[tap][0] for tap in (1, 3, 4)], dim=1)
-        torch.testing.assert_close(sample.read_states().float(), expected, rtol=0.01, atol=1e-3)
+        torch.testing.assert_close(sample.read_states(slice(None)).float(), expected, rtol=0.01, atol=1e-3)
         reply = sample.tokens[sample.num_prompt_tokens :]
         greedy_replies.append(torch.equal(output.logits[0, sample.num_prompt_tokens - 1 :].argmax(-1), reply))
     assert (greedy_replies[0], sum(greedy_replies), len(greedy_replies) > 8) == (True, 4, True)
@@ -75,13 +83,15 @@ def test_recorded_states_are_the_targets_and_only_repeats_are_sampled(tiny_llama
 @pytest.mark.parametrize("method", ["dflash", "dflash2", "dspark"])
 def test_an_overfitted_drafter_serves_at_the_accept_length_that_the_trainer_computes(tiny_llama, trained, method):
     folder = trained(method)
-    computed = evaluation.measure(parameters_of(tiny_llama, folder), greedy_samples(folder), 3).accept_length
+    computed = evaluation.measure(
+        parameters_of(tiny_llama, folder, pool=OVERLAPPING), greedy_samples(folder), 3
+    ).accept_length
     assert served(tiny_llama, folder, greedy_samples(folder)) == pytest.approx(computed, rel=0.03)
     assert computed > 2.5
     held_out = SampleStore(folder / "training", "held-out").samples
-    assert served(tiny_llama, folder, held_out, 5) == pytest.approx(
-        record_of(folder)["held_out_accept_length"], rel=0.05
-    )
+    reported = record_of(folder)["held_out_accept_length"]
+    assert served(tiny_llama, folder, held_out, 5) == pytest.approx(reported, rel=0.03)
+    assert reported > 2.5
 
 
 def test_init_goes_on_from_a_drafter_and_can_change_its_format(tiny_llama, trained, tmp_path):
@@ -166,6 +176,33 @@ def test_old_replies_make_room_for_new_ones(tiny_llama, tmp_path, monkeypatch, c
     assert len(SampleStore(tmp_path / "training", "replies").samples) < record_of(tmp_path)["replies"] / 2
 
 
+def test_a_slow_targets_replies_are_cut_off_and_saved(tiny_llama, tmp_path, monkeypatch, counted_time):
+    def interrupt():
+        if writer.counts["seconds"] > 20:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(replies, "_LONGEST_REPLY_SECONDS", 9)
+    monkeypatch.setattr(replies, "_SAVE_SECONDS", 3)
+    writer = ReplyWriter(loaded_target(tiny_llama), [1], PromptPool(PROMPTS, []), RECIPE, raw=False)
+    writer.open(tmp_path, 1e9)
+    with pytest.raises(KeyboardInterrupt):
+        writer.write(99, 1e9, interrupt)
+    assert [len(sample.anchors) for sample in SampleStore(tmp_path, "replies").samples] == [9, 9]
+
+
+def test_held_out_replies_leave_most_of_the_disk_to_the_others(tiny_llama, tmp_path, counted_time):
+    writer = ReplyWriter(loaded_target(tiny_llama), [1], PromptPool(PROMPTS[:1], PROMPTS * 9), RECIPE, raw=False)
+    writer.open(tmp_path, 200_000)
+    writer.write(300, 1e9, lambda: None)
+    assert 0 < writer.held_out.num_bytes < 60_000
+
+
+def test_a_run_that_would_not_fit_in_memory_is_refused_before_it_writes(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.train.budget.available_bytes", lambda: 30_000_000)
+    with pytest.raises(ForedraftError, match="learning needs"):
+        new_run(tiny_llama, tmp_path / "out")
+
+
 def test_more_time_adds_replies_and_steps(tiny_llama, tmp_path, counted_time):
     short, longer = (train(tiny_llama, tmp_path, seconds) and record_of(tmp_path) for seconds in (30, 90))
     assert 0 < short["replies"] < longer["replies"]
@@ -189,13 +226,13 @@ def test_a_folder_that_is_not_this_runs_is_left_alone(tiny_llama, tiny_drafter, 
     with pytest.raises(ForedraftError, match="a run with --model"):
         train(tiny_drafter, folder, 9)
     with pytest.raises(ForedraftError, match="holds a dspark drafter"):
-        train(tiny_llama, folder, 9, method="dflash")
+        train(tiny_llama, folder, 9, method="dflash", pool=OVERLAPPING)
     options = {"model": str(tiny_llama), "init": None, "raw": False}
     with (
-        RunFolder(folder, POOL.held_out + POOL.learned, options).claimed(),
+        RunFolder(folder, OVERLAPPING.held_out + OVERLAPPING.learned, options).claimed(),
         pytest.raises(ForedraftError, match="another"),
     ):
-        train(tiny_llama, folder, 9)
+        train(tiny_llama, folder, 9, pool=OVERLAPPING)
 
 
 def test_prompts_are_mixed_once_each_and_within_their_memory(tmp_path, monkeypatch):

@@ -33,7 +33,10 @@ def train(
     draft_weights: Annotated[str, Option(help="To store: bf16, fp32, or int8, which only Foredraft reads.")] = "bf16",
     max_disk_bytes: Annotated[int | None, Option(help="[default: room for a million tokens of replies]")] = None,
 ) -> None:
-    """Train a drafter on the target's own replies. The same command resumes an interrupted run."""
+    """Train a drafter on the target's own replies. The same command resumes an interrupted run.
+
+    Here --max-model-len is 2,304 by default, and --max-num-seqs 64.
+    """
     started = time.monotonic() - min(10, time.time() - psutil.Process().create_time())  # imports take a while
     if method is not None:
         check_choice("method", method, ["dspark", "dflash", "dflash2"])
@@ -62,6 +65,7 @@ def train(
         "init": init,
         "format": format,
         "draft_weights": draft_weights,
+        "max_disk_bytes": max_disk_bytes,
     }
     words = [word for name, value in chosen.items() if value is not None for word in (flag(name), str(value))]
     words += [word for path in prompts or () for word in ("--prompts", path.name)] + ["--raw"] * raw
@@ -98,4 +102,5 @@ def train(
         if progress.live.is_started:
             progress.stop()
     use = shlex.join(["foredraft", "serve", options.model, "--drafter", str(out.absolute())])
+    use += f" --weights {options.weights}" * (options.weights != "auto")
     terminal.write("\n".join([*results, f"The drafter is in {out}. Use it with:", f"  {use}\n"]))

@@ -84,7 +84,8 @@ def select_drafters(
         _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), "with --drafter none; name a drafter")
         return []
     if names == ["auto"]:
-        selection = _automatic(config, target_files, target, or_lookup)
+        if not (selection := _automatic(config, target_files, target, or_lookup)):
+            return []
     else:
         selection = [_named(name, config, target_files, target) for name in names]
     if not any(selected.features for selected in selection):
@@ -111,8 +112,12 @@ def _automatic(config: EngineConfig, target_files: Checkpoint, target: TargetSpe
         if has_mtp_head(target_files, target):
             first = _named("mtp", config, target_files, target)
         elif or_lookup:
-            _log.warning("no bundled drafter fits %s, so only n-gram lookup drafts; `foredraft train` one", target.name)
-            return [lookup]
+            unfit = f"no bundled drafter fits {target.name}"
+            _refuse(config, ("draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
+            drafts = config.planned or config.draft_tokens != "auto"  # a chain that nobody asked for may not pay
+            outcome = "only n-gram lookup drafts" if drafts else "decoding is plain"
+            _log.warning("%s, so %s; `foredraft train` one", unfit, outcome)
+            return [lookup] if drafts else []
         else:
             raise
     return [first, lookup] if config.planned else [first]

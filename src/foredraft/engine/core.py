@@ -121,17 +121,18 @@ class Engine:
                     self._score_prompt(reply, output.hidden[start : start + span.num_certain])
             paths = [self._extend(*each, logits) for each in zip(replies, batch.spans, walks, strict=True)]
             self.cache.commit(batch.spans, paths)
-            self.drafting.learn(proposal, replies, [walk.tokens if walk else () for walk in walks], decoding)
             lap("python")
             self.drafting.observe(
                 proposal, replies, batch, paths, output.features, self._memory.pages.rules.num_stale_pages
             )
+            self.drafting.learn(proposal, replies, [walk.tokens if walk else () for walk in walks], decoding)
             lap("draft")
             for reply, span in zip(replies, batch.spans, strict=True):
                 self._memory.settle(reply.request, span.num_cached)
         except BaseException:  # such as Ctrl-C: a half-committed request cannot go on
-            for reply in () if repeatable else replies:
-                self.release(reply)
+            for reply in replies:
+                if not repeatable or any(reply.request.id in follower.torn for follower in self.drafting.followers):
+                    self.release(reply)
             raise
         finished = [reply for reply in replies if reply.finish_reason]
         for reply in finished:

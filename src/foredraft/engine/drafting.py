@@ -30,9 +30,11 @@ _NO_DRAFT = Draft()
 class Proposal:
     drafts: list[Draft]  # for each request of the pass
     offered: dict[int, list[Draft | None]] = field(default_factory=dict)  # by its place: each source's own draft
-    drafting: list[tuple[float, int]] = field(default_factory=list)  # by drafter: seconds, and requests
+    asked: list[int] = field(default_factory=list)  # by drafter: for how many requests
+    seconds: list[float] = field(default_factory=list)  # by drafter: what resting would have spared
     plan: Plan | None = None
     made_at: float = 0.0
+    verified_at: float = 0.0
 
 
 class Drafting:
@@ -45,7 +47,7 @@ class Drafting:
         self._sampler = sampler
         self._limits = limits
         # A lookup has no weights to be wrong, and a planner stops paying for one that finds little.
-        judged = [not limits.planned or bool(each.taps) or each.cache_shape != NO_CACHE for each in drafters]
+        judged = [not limits.planned or _has_weights(each) for each in drafters]
         self._healths = {source: DraftHealth() for source, is_judged in enumerate(judged) if is_judged}
 
     def max_draft_tokens(self, speculate: bool, has_prediction: bool) -> int:
@@ -78,12 +80,15 @@ class Drafting:
         stale_pages: Callable[[int], int],
     ) -> None:
         """Rows may wait for a resting drafter, but not past the point where their page is shared or given back."""
-        due, followed = [], []
+        due, followed, proposal.verified_at = [], [], self.clock()
+        resting = [proposal.plan is not None and not proposal.asked[source] for source in range(len(self.followers))]
         for reply, span, start, path in zip(replies, batch.spans, batch.row_starts[:-1], paths, strict=True):
             if reply.request.speculate:
                 tokens, before, after = [span.tokens[row] for row in path], span.num_cached, reply.request.num_cached
                 rows = Span(span.request_id, tokens, chain_parents(len(path)), before, span.pages, span.timeline)
                 own = None if features is None else select(features, [start + row for row in path])
+                if own is not None and any(resting) and len(batch.spans) > 1:
+                    own = own.clone()  # a view would keep the whole pass alive while it waits
                 for follower in self.followers:
                     follower.add(rows, own)
                 followed.append(span.request_id)
@@ -93,7 +98,10 @@ class Drafting:
                 if turns_page or span.num_certain > 1 or not reply.steps or after in reply.request.pauses:
                     due.append(span.request_id)
         for source, follower in enumerate(self.followers):
-            follower.catch_up(due if proposal.plan and not proposal.plan.depths[source] else followed)
+            started = self.clock()
+            follower.catch_up(due if resting[source] else followed)
+            if proposal.plan and not resting[source] and not due:
+                proposal.seconds[source] += self.clock() - started
 
     def learn(
         self, proposal: Proposal, replies: Sequence[Reply], tokens: Sequence[Sequence[int]], decoding: bool
@@ -101,11 +109,12 @@ class Drafting:
         """`tokens` are the target's, for each request. `decoding` says that the pass held no prefill."""
         for source, health in self._healths.items():
             for index, drafts in proposal.offered.items():
-                if (draft := drafts[source]) and draft.tokens:
+                if (draft := drafts[source]) and (draft.tokens or _has_weights(self.followers[source].drafter)):
                     health.record(1 + draft.num_right(tokens[index]), replies[index].rules.params.temperature)
         if self.planner and proposal.plan:
-            seconds = self.clock() - proposal.made_at if decoding else None
-            self.planner.learn(proposal.plan, [tokens[index] for index in proposal.offered], proposal.drafting, seconds)
+            seconds = proposal.verified_at - proposal.made_at if decoding else None
+            drafting = list(zip(proposal.seconds, proposal.asked, strict=True))
+            self.planner.learn(proposal.plan, [tokens[index] for index in proposal.offered], drafting, seconds)
 
     def release(self, request_id: int) -> None:
         for follower in self.followers:
@@ -136,6 +145,7 @@ class Drafting:
         plan = proposal.plan = self.planner.begin(Load(rows, context, attended), num_decoding)
         for source, depth in enumerate(plan.depths):
             self._ask(source, proposal, list(proposal.offered), scheduled, replies, depth, plan.least_chance)
+        started = self.clock()
         bids = [
             Bid(
                 drafts,
@@ -147,6 +157,9 @@ class Drafting:
         ]
         for index, draft in zip(proposal.offered, self.planner.select(plan, bids), strict=True):
             proposal.drafts[index] = draft
+        sizes = [sum(len(d.tokens) for bid in bids if (d := bid.drafts[source])) for source in range(len(plan.depths))]
+        per_token = (self.clock() - started) / max(1, sum(sizes))
+        proposal.seconds = [seconds + size * per_token for seconds, size in zip(proposal.seconds, sizes, strict=True)]
 
     def _ask(
         self,
@@ -172,7 +185,12 @@ class Drafting:
             seconds = self.clock() - started
             for index, draft in zip(queries, drafts, strict=True):
                 proposal.offered[index][source] = draft
-        proposal.drafting.append((seconds, len(queries)))
+        proposal.asked.append(len(queries))
+        proposal.seconds.append(seconds)
+
+
+def _has_weights(drafter: Drafter) -> bool:
+    return bool(drafter.taps) or drafter.cache_shape != NO_CACHE
 
 
 def select(tensor: Tensor, ascending_rows: list[int]) -> Tensor:

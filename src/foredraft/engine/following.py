@@ -19,15 +19,16 @@ class Follower:
         self.cache = cache
         self._num_taps = len(all_taps)
         self._places = None if tuple(drafter.taps) == tuple(all_taps) else [all_taps.index(t) for t in drafter.taps]
+        self.torn: Sequence[int] = ()  # the requests whose rows were being taken in when it was last interrupted
         self._waiting: dict[int, list[tuple[Span, Tensor | None]]] = {}  # by request
 
     def add(self, span: Span, features: Tensor | None) -> None:
         """A chain of committed rows, with the features of all drafters' taps."""
-        self._waiting.setdefault(span.request_id, []).append((span, features))
+        self._waiting.setdefault(span.request_id, []).append((span, features if self.drafter.taps else None))
 
     def catch_up(self, request_ids: Sequence[int]) -> None:
-        runs = [self._waiting.pop(id) for id in request_ids if id in self._waiting]
-        if not runs:
+        self.torn = [id for id in request_ids if id in self._waiting]
+        if not (runs := [self._waiting.pop(id) for id in self.torn]):
             return
         features = None
         if self.drafter.taps:
@@ -35,6 +36,7 @@ class Follower:
             if self._places is not None:
                 features = features.unflatten(1, (self._num_taps, -1))[:, self._places].flatten(1)
         self.drafter.observe(Batch.of(_joined([span for span, _ in run]) for run in runs), features, self.cache)
+        self.torn = ()
 
     def release(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)

@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.files import replacing
@@ -46,11 +47,12 @@ class QuantisedCache:
             return tensor
         path = self._folder / f"int{quantised.BITS[dtype]}" / f"{quote(name, safe='')}.safetensors"
         try:
-            stored = load_file(path)["matrix"]
-            shape = (*stored.shape[:-1], quantised.depth_of(stored))
-            if quantised.precision_of(stored) == dtype and shape == tensor.shape:
-                return stored
-        except (OSError, SafetensorError, KeyError, IndexError):
+            with safe_open(path, framework="pt") as file:
+                stored: Tensor = file.get_tensor("matrix")
+                fits = quantised.precision_of(stored) == dtype and stored.shape[:-1] == tensor.shape[:-1]
+                if fits and quantised.depth_of(stored) == tensor.shape[-1] and file.metadata() == _metadata(stored):
+                    return stored
+        except (OSError, SafetensorError, IndexError):
             pass
         matrix = quantised.converted(tensor, dtype)
         self._save(matrix, path)
@@ -67,7 +69,14 @@ class QuantisedCache:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, contended=True) as temporary:
-                save_file({"matrix": matrix}, temporary, QUANTISED_MARK)
+                save_file({"matrix": matrix}, temporary, _metadata(matrix))
         except (OSError, SafetensorError) as error:
             self._writable = False
             _log.warning("the quantised weights cannot be kept for the next start (%s); set FOREDRAFT_CACHE", error)
+
+
+def _metadata(matrix: Tensor) -> dict[str, str]:
+    """With a plain sum as the check, since a hash would take longer than the rest of loading."""
+    content = matrix.numpy().reshape(-1).view(np.uint8)
+    whole = len(content) // 8 * 8
+    return QUANTISED_MARK | {"sum": f"{content[:whole].view(np.uint64).sum()} {content[whole:].sum()}"}

@@ -53,4 +53,6 @@ class Ancestor:
             tensors[MASK] = mask
         ids = draft_token_ids(features.checkpoint.name, spec, weights)
         token_ids = torch.arange(spec.vocab_size) if ids is None else torch.from_numpy(ids)
-        return cls(Design.of(features.config, spec, target.spec), tensors, token_ids)
+        return cls(
+            replace(Design.of(features.config, spec, target.spec), own_mask=mask is not None), tensors, token_ids
+        )

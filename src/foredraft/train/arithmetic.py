@@ -22,12 +22,10 @@ class TrainingOps(TorchOps):
         self._own = engine_ops if (device.type, dtype) == ("cpu", torch.float32) else None
 
     @classmethod
-    def fastest(cls, engine_ops: Ops) -> "TrainingOps":
-        if torch.cuda.is_available():
-            device, has_bf16 = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            device, has_bf16 = "cpu", torch.cpu._is_avx512_bf16_supported()
-        return cls(engine_ops, torch.device(device), torch.bfloat16 if has_bf16 else torch.float32)
+    def fastest(cls, engine_ops: Ops, device: torch.device) -> "TrainingOps":
+        on_cpu = device.type == "cpu"
+        has_bf16 = torch.cpu._is_avx512_bf16_supported() if on_cpu else torch.cuda.is_bf16_supported(False)
+        return cls(engine_ops, device, torch.bfloat16 if has_bf16 else torch.float32)
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return self._own.matmul(left, right) if self._own else left.to(self.dtype) @ right.to(self.dtype)

@@ -1,5 +1,6 @@
 """The time, disk and memory that a run may take."""
 
+import logging
 import math
 import shutil
 from dataclasses import dataclass, replace
@@ -11,12 +12,14 @@ from foredraft.batch import PAGE_SIZE
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import Loaded
-from foredraft.errors import TrainingError
+from foredraft.errors import InsufficientMemoryError, TrainingError
 from foredraft.memory import available_bytes, format_bytes
 from foredraft.models.weights import weight_bytes
 from foredraft.train.prompt_pool import MAX_PROMPT_BYTES
 from foredraft.train.recipe import Recipe
 from foredraft.train.replies import SHARD_BYTES
+
+_log = logging.getLogger(__name__)
 
 _LEAST_CACHE_BYTES = 1_500_000_000
 _PROGRAM_BYTES = 800_000_000  # the interpreter, the libraries and a batch's logits
@@ -46,7 +49,7 @@ def sized_for_replies(loaded: Loaded, recipe: Recipe) -> Loaded:
     """The engine's sizes that the user left open."""
     config, target = loaded.config, loaded.target
     cache_bytes = min(max(_LEAST_CACHE_BYTES, _target_bytes(loaded) // 4), available_bytes() // 3)
-    length = min(target.spec.context_length, recipe.max_prompt_tokens + recipe.max_reply_tokens)
+    length = min(target.spec.context_length, recipe.max_length)
     sizes = {
         "max_model_len": config.max_model_len or length,
         "kv_cache_memory_bytes": config.kv_cache_memory_bytes or cache_bytes,
@@ -54,19 +57,40 @@ def sized_for_replies(loaded: Loaded, recipe: Recipe) -> Loaded:
     return replace(loaded, config=replace(config, **sizes))  # type: ignore[arg-type]
 
 
+def learning_bytes(spec: DFlashSpec) -> int:
+    tables = 4 * spec.vocab_size * spec.stack.hidden_size * torch.bfloat16.itemsize  # the target's, and those of --init
+    batch = _BATCH_BYTES_PER_CHANNEL * spec.stack.hidden_size * spec.stack.num_layers
+    return (_STATE_COPIES + _WORKING_COPIES) * _drafter_bytes(spec) + tables + batch
+
+
+def learning_device(spec: DFlashSpec) -> torch.device:
+    """A GPU, if there is one with room. Call it with the target loaded."""
+    needed = learning_bytes(spec)
+    if torch.cuda.is_available():
+        if (free := torch.cuda.mem_get_info()[0]) >= needed:
+            return torch.device("cuda")
+        _log.warning(
+            "learning needs %s and the GPU has %s free, so it runs on the CPU", *map(format_bytes, (needed, free))
+        )
+    if needed > (free := available_bytes()):
+        raise InsufficientMemoryError(
+            f"learning needs {format_bytes(needed)} of memory beside the target, but {format_bytes(free)} is free; "
+            "free some, or make the target smaller with --weights int8"
+        )
+    return torch.device("cpu")
+
+
 def memory_bytes(loaded: Loaded, engine: Engine, spec: DFlashSpec, token_bytes: int) -> int:
-    """The most that the process takes, however many prompts and minutes it is given."""
+    """The most that the process takes but for a vision tower, however many prompts and minutes it is given."""
     limits, shape = engine.limits, loaded.target.cache_shape
     writing = limits.num_pages * (shape.page_bytes + PAGE_SIZE * token_bytes) + limits.max_num_seqs * shape.seat_bytes
-    tables = 2 * spec.vocab_size * spec.stack.hidden_size * torch.float32.itemsize
-    batch = _BATCH_BYTES_PER_CHANNEL * spec.stack.hidden_size * spec.stack.num_layers
-    learning = (_STATE_COPIES + _WORKING_COPIES) * _drafter_bytes(spec) + tables + batch
-    return _PROGRAM_BYTES + MAX_PROMPT_BYTES + _target_bytes(loaded) + writing + 3 * SHARD_BYTES + learning
+    return _PROGRAM_BYTES + MAX_PROMPT_BYTES + _target_bytes(loaded) + writing + 3 * SHARD_BYTES + learning_bytes(spec)
 
 
 def fixed_disk_bytes(spec: DFlashSpec) -> int:
     """For all but the stored replies. A file that is being replaced stands twice."""
-    return (2 * _STATE_COPIES + 2) * _drafter_bytes(spec) + 2 * SHARD_BYTES
+    tables = 4 * spec.vocab_size * spec.stack.hidden_size * torch.float32.itemsize  # of --init, and exported
+    return (2 * _STATE_COPIES + 2) * _drafter_bytes(spec) + tables + 2 * SHARD_BYTES
 
 
 def disk_bytes(wanted: int | None, spec: DFlashSpec, token_bytes: int, out: Path) -> int:

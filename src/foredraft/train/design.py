@@ -31,6 +31,7 @@ class Design:
     keys: dict[str, Any]  # those that both formats name alike
     taps: list[int]
     causal: list[bool]  # by layer
+    own_mask: bool = False  # whether it has an embedding of its own for the mask
 
     @classmethod
     def new(cls, method: str, target: TargetSpec, recipe: Recipe, mask_token: int) -> "Design":
@@ -88,6 +89,8 @@ class Design:
 
     def config(self, format: str, target: TargetSpec) -> dict[str, Any]:
         """It spells out every key that another engine might have to guess."""
+        if format == "speculators" and self.own_mask:
+            raise OptionError("the speculators format cannot express this drafter's mask embedding; use --format z-lab")
         config = self._speculators(target) if format == "speculators" else self._z_lab(target)
         config["foredraft"] = {"format_version": FORMAT_VERSION, "target": target.name}
         wanted, read = self.spec(target), _SPECS[self.method].read(DrafterConfig.recognise(format, config), target)

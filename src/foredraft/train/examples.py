@@ -11,6 +11,8 @@ from torch import Tensor
 from foredraft.train.recipe import Recipe
 from foredraft.train.samples import Sample
 
+_CONTEXT_ROWS_PER_BLOCK = 16
+
 
 @dataclass(frozen=True)
 class Example:
@@ -27,7 +29,8 @@ class Example:
 
     @cached_property
     def states(self) -> Tensor:
-        return self.sample.read_states()
+        """From the context's first row to the sample's end."""
+        return self.sample.read_states(slice(self.context.start, None))
 
 
 class Slots:
@@ -52,17 +55,20 @@ class Slots:
 
 
 def draw_batch(samples: Sequence[Sample], recipe: Recipe, window: int | None, seed: int) -> list[Example]:
-    """Always as many rows, since each new size costs PyTorch a new kernel. An example's blocks share its context."""
+    """An example's blocks share its context.
+
+    A batch has the same number of blocks, since each new size costs PyTorch a new kernel, unless replies are so short
+    beside their prompts that the contexts would outgrow its memory.
+    """
     generator, examples = random.Random(seed), []
     weights = [len(sample.anchors) for sample in samples]
     for draft_tokens, num_left in recipe.blocks_per_batch:
-        while num_left:
+        context_rows_left = _CONTEXT_ROWS_PER_BLOCK * num_left
+        while num_left and context_rows_left > 0:
             (sample,) = generator.choices(samples, weights)
-            count = min(num_left, recipe.blocks_per_example, len(sample.anchors))
-            examples.append(
-                Example(sample, torch.tensor(generator.sample(sample.anchors, count)), draft_tokens, window)
-            )
-            num_left -= count
+            anchors = generator.sample(sample.anchors, min(num_left, recipe.blocks_per_example, len(sample.anchors)))
+            examples.append(Example(sample, torch.tensor(anchors), draft_tokens, window))
+            num_left, context_rows_left = num_left - len(anchors), context_rows_left - len(examples[-1].context)
     return examples
 
 

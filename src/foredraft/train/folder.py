@@ -73,7 +73,7 @@ class RunFolder:
             yield
         except (OSError, SafetensorError) as error:
             raise TrainingError(
-                f"cannot write to {self.out} ({error}); fix that, and the same command resumes"
+                f"cannot read or write {self.out} ({error}); fix that, and the same command resumes"
             ) from error
 
 

@@ -31,7 +31,7 @@ def begin(
     common_ids = ranked[torch.isin(ranked, token_ids)][: recipe.num_common_tokens]
     some = samples[:_SAMPLES_FOR_STATISTICS]
     # Replies only: a sequence's first token has states that are orders of magnitude above the rest.
-    states = torch.cat([sample.read_states()[sample.num_prompt_tokens :] for sample in some]).float()
+    states = torch.cat([sample.read_states(slice(sample.num_prompt_tokens, None)) for sample in some]).float()
     embeddings = target.embedding.rows(torch.cat([s.tokens[s.num_prompt_tokens :] for s in some]).tolist())
     scales = _scales(spec, states, embeddings)
     values = _random_values(spec, len(common_ids))

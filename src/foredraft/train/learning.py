@@ -79,7 +79,7 @@ class Learner:
 
     @property
     def draft_tokens(self) -> int:
-        return min(self._recipe.max_draft_tokens, self.parameters.spec.trained_tokens)
+        return self._recipe.max_draft_tokens
 
     def _step(self, samples: Sequence[Sample], total: float) -> None:
         progress, recipe, losses = self.progress, self._recipe, list[Tensor]()
@@ -91,7 +91,7 @@ class Learner:
             raise TrainingError(f"the loss is {loss} at step {progress.steps + 1}; check the target's weights")
         progress.steps += 1
         progress.loss += (loss - progress.loss) / min(progress.steps, 20)
-        remaining_share = 1 - progress.seconds / total if progress.seconds else 1
+        remaining_share = 1 - progress.seconds / total if 0 < progress.seconds < total else 1
         self._optimizer.step(min(1, progress.steps / _WARM_UP_STEPS, remaining_share / _DECAY_SHARE))
 
     def _save(self) -> float:

@@ -66,7 +66,9 @@ def _labels(
 ) -> Tensor:
     """[slots, columns]. Blocks overlap, so the target's distribution at a place is computed once for all of them."""
     ops, (distinct, rows) = parameters.ops, slots.places.unique(return_inverse=True)
-    outputs = torch.cat([functional.pad(e.states[:, parameters.spec.feature_size :], (0, 0, 0, 1)) for e in examples])
+    outputs = torch.cat(
+        [functional.pad(e.states[:, parameters.spec.feature_size :], (0, 0, e.context.start, 1)) for e in examples]
+    )
     logits = ops.matmul(
         padded(outputs[distinct]).to(ops.device, ops.dtype), parameters.target_head.rows(columns).T
     ).float()

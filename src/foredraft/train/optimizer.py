@@ -19,6 +19,8 @@ _COVARIANCE_EVERY = 3  # steps
 _BASIS_EVERY = 24
 _EARLY_BASIS_STEPS = (3, 6, 12)  # while the gradients still change fast
 _MAX_GRADIENT_NORM = 1.0
+_WIDEST_BASIS = 4096
+_WIDEST_EXACT_BASIS = 2048  # beyond it the first eigenvectors would take minutes, and power iteration finds them
 
 
 class Soap:
@@ -50,10 +52,10 @@ class Soap:
         return self._ops.matmul(left, right).float()
 
     def _blocks(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The feature projection is split by tap: one basis over all of its inputs would cost too much."""
+        """The feature projection is split by tap, and any wide matrix evenly: one basis would cost too much."""
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None, f"{name} took no part in the loss"
-            count = parameter.shape[1] // parameter.shape[0] if name == "fc.weight" else 1
+            count = -(-parameter.shape[-1] // (len(parameter) if name == "fc.weight" else _WIDEST_BASIS))
             for index, block in enumerate(
                 zip(parameter.chunk(count, -1), parameter.grad.chunk(count, -1), strict=True)
             ):
@@ -75,8 +77,11 @@ class Soap:
     def _basis(self, key: str, gradient: Tensor) -> Tensor:
         state, step, early = self.state, self.num_steps, self.num_steps <= _EARLY_BASIS_STEPS[1]
         if step == 1:
-            state[f"{key}.covariance"] = self._matmul(gradient.T, gradient)
-            state[f"{key}.basis"] = torch.linalg.eigh(state[f"{key}.covariance"].double())[1].float().flip(1)
+            covariance = state[f"{key}.covariance"] = self._matmul(gradient.T, gradient)
+            if len(covariance) <= _WIDEST_EXACT_BASIS:
+                state[f"{key}.basis"] = torch.linalg.eigh(covariance.double())[1].float().flip(1)
+            else:
+                state[f"{key}.basis"] = torch.linalg.qr(covariance)[0].contiguous()
         elif early or step % _COVARIANCE_EVERY == 0:
             state[f"{key}.covariance"].lerp_(
                 self._matmul(gradient.T, gradient), 0.5 if early else 1 - _COVARIANCE_DECAY

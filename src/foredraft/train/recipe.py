@@ -1,13 +1,13 @@
 """A new drafter's shape, and the settings that train it. docs/training.md gives the comparisons behind them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Recipe:
     reply_share: float = 0.45  # of the time; the rest is for learning
     max_reply_tokens: int = 256
-    max_prompt_tokens: int = 2048
+    max_length: int = 2304  # of prompt and reply
     repeat_temperature: float = 0.7  # for a prompt's second and later replies; its first is greedy
 
     method: str = "dspark"
@@ -39,4 +39,10 @@ class Recipe:
         return self.blocks_per_batch[0][0]
 
     def batches_per_step(self, learning_seconds: float) -> int:
-        return max(1, round((learning_seconds / self.seconds_for_one_batch) ** 0.5))
+        return max(1, round((max(0, learning_seconds) / self.seconds_for_one_batch) ** 0.5))
+
+    def for_blocks_of(self, draft_tokens: int) -> "Recipe":
+        """For a drafter that was made with drafts of another length, at which other engines will serve it."""
+        blocks = [(min(length, draft_tokens), count) for length, count in self.blocks_per_batch]
+        longer = [(draft_tokens, blocks[0][1] // 2)] * (draft_tokens > self.max_draft_tokens)
+        return replace(self, blocks_per_batch=(*longer, *blocks))

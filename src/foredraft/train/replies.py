@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,8 @@ _log = logging.getLogger(__name__)
 SHARD_BYTES = 64_000_000
 
 _SAVE_SECONDS = 60
+_LONGEST_REPLY_SECONDS = 180  # a kill loses the unfinished replies, so none may take longer
+_HELD_OUT_DISK_SHARE = 0.2
 _HELD_OUT_EVERY = 8  # of the first requests
 _MAX_WARNINGS = 10
 
@@ -43,16 +46,18 @@ class ReplyWriter:
         self.token_bytes = len(self._recorder.taps) * loaded.target.spec.stack.hidden_size * STORED_DTYPE.itemsize
         self._pool, self._recipe, self._raw = pool, recipe, raw
         self._running: dict[Reply, int | None] = {}  # with its number, if it is held out
+        self._begun: dict[Reply, float] = {}  # at these seconds of writing
         self._errors: dict[int, PromptError] = {}  # by the id of the prompt
         if not any(self.encode(prompt, warn=False) for prompt in pool.learned):
             raise next(iter(self._errors.values()))
         self._errors.clear()
 
-    def open(self, folder: Path) -> None:
+    def open(self, folder: Path, disk_bytes: float) -> None:
         self.learned, self.held_out = SampleStore(folder, "replies"), SampleStore(folder, "held-out")
         self.counts = {"seconds": 0.0, "requests": 0, "replies": 0, "reply_tokens": 0} | self.learned.note
         self._held_out_done: list[int] = self.held_out.note.get("numbers", [])
         self._requests = self._all_requests()
+        self._disk_bytes, self._held_out_room = disk_bytes, _HELD_OUT_DISK_SHARE * disk_bytes - self.held_out.num_bytes
 
     def encode(self, prompt: Prompt, *, warn: bool = True) -> EncodedPrompt | None:
         """Large data sets have a few prompts that do not fit, and those are left out."""
@@ -67,23 +72,27 @@ class ReplyWriter:
                     )
         return None
 
-    def write(self, seconds: float, new_bytes: float, disk_bytes: float, report: Callable[[], None]) -> None:
+    def write(self, seconds: float, new_bytes: float, report: Callable[[], None]) -> None:
         """Go on until `seconds` were spent on writing in all, or `new_bytes` are added. Old replies make room."""
-        started, saved_at = time.monotonic() - self.counts["seconds"], self.counts["seconds"]
-        unsaved: list[tuple[Sample, int | None]] = []
+        started = time.monotonic() - self.counts["seconds"]
+        saved_at, step_seconds, unsaved = self.counts["seconds"], 0.0, list[tuple[Sample, int | None]]()
         for step in itertools.count():
-            # Requests join one by one, so that a short run is not spent on prefill alone.
-            if len(self._running) < self.engine.limits.max_num_seqs and (
-                step % 2 == 0 or step > 128 or not self._running
-            ):
+            # Requests join one by one, so that a short run is not spent on prefill alone, and while steps are quick.
+            has_time = step_seconds * self._recipe.max_reply_tokens < _LONGEST_REPLY_SECONDS and (
+                step % 2 == 0 or step > 128
+            )
+            if not self._running or (has_time and len(self._running) < self.engine.limits.max_num_seqs):
                 self._submit()
-            finished = self.engine.step()
-            self.counts["seconds"] = now = time.monotonic() - started
-            unsaved += self._samples(list(self._running) if now >= seconds else finished)
-            size = sum(len(sample.tokens) for sample, _ in unsaved) * self.token_bytes
-            if (over := now >= seconds) or size >= min(SHARD_BYTES, new_bytes) or now > saved_at + _SAVE_SECONDS:
-                self._save(unsaved, disk_bytes)
-                unsaved, saved_at, new_bytes = [], now, new_bytes - size
+            self.engine.step()
+            now = time.monotonic() - started
+            step_seconds, self.counts["seconds"] = now - self.counts["seconds"], now
+            oldest = math.inf if (over := now >= seconds) else now - _LONGEST_REPLY_SECONDS
+            for sample in self._samples([r for r, begun in self._begun.items() if r.finish_reason or begun < oldest]):
+                unsaved.append(sample)
+                if sum(len(each.tokens) for each, _ in unsaved) * self.token_bytes >= min(SHARD_BYTES, new_bytes):
+                    new_bytes, saved_at = new_bytes - self._save(unsaved), now
+            if over or new_bytes <= 0 or now > saved_at + _SAVE_SECONDS:
+                new_bytes, saved_at = new_bytes - self._save(unsaved), now
             report()
             if over or new_bytes <= 0:
                 return
@@ -92,7 +101,7 @@ class ReplyWriter:
         """Each prompt, with the number of times that it was asked before, and its number if it is held out."""
         numbers = (number for number in range(len(self._pool.held_out)) if number not in self._held_out_done)
         for turn in itertools.count():
-            if turn % _HELD_OUT_EVERY == 1 and (number := next(numbers, None)) is not None:
+            if turn % _HELD_OUT_EVERY == 1 and self._held_out_room > 0 and (number := next(numbers, None)) is not None:
                 yield self._pool.held_out[number], 0, number
             repeats, index = divmod(int(self.counts["requests"]), len(self._pool.learned))
             self.counts["requests"] += 1
@@ -103,21 +112,26 @@ class ReplyWriter:
             if encoded := self.encode(prompt):
                 temperature, seed = self._recipe.repeat_temperature if repeats else 0, int(self.counts["requests"])
                 params = SamplingParams(temperature=temperature, seed=seed, max_tokens=self._recipe.max_reply_tokens)
-                self._running[self.engine.submit(encoded.tokens, params, encoded.see())] = number
+                reply = self.engine.submit(encoded.tokens, params, encoded.see())
+                self._running[reply], self._begun[reply] = number, self.counts["seconds"]
+                if number is not None:
+                    self._held_out_room -= reply.request.max_length * self.token_bytes
                 return
 
     def _samples(self, replies: Sequence[Reply]) -> Iterator[tuple[Sample, int | None]]:
         """An unfinished reply counts as it is. A loop is easy to draft and teaches little, so it is cut off."""
         for reply in replies:
             request, number = reply.request, self._running.pop(reply)
+            del self._begun[reply]
             self.engine.release(reply)
             tokens = request.tokens[: request.num_prompt_tokens] + reply.token_ids[: loop_start(reply.token_ids)]
             states = self._recorder.take(request.id)[: len(tokens) - 1]
-            sample = Sample(request.num_prompt_tokens, torch.tensor(tokens), states.detach)
+            sample = Sample(request.num_prompt_tokens, torch.tensor(tokens), states.__getitem__)
             if sample.anchors:
                 yield sample, number
 
-    def _save(self, samples: Sequence[tuple[Sample, int | None]], disk_bytes: float) -> None:
+    def _save(self, samples: list[tuple[Sample, int | None]]) -> int:
+        """Empties the list, and returns the bytes of its states."""
         if held_out := [(sample, number) for sample, number in samples if number is not None]:
             self._held_out_done += [number for _, number in held_out]
             self.held_out.add([sample for sample, _ in held_out], {"numbers": self._held_out_done})
@@ -125,4 +139,7 @@ class ReplyWriter:
             self.counts["replies"] += len(learned)
             self.counts["reply_tokens"] += sum(len(sample.anchors) + 1 for sample in learned)
             self.learned.add(learned, self.counts)
-            self.learned.keep_newest(disk_bytes - self.held_out.num_bytes)
+            self.learned.keep_newest(self._disk_bytes - self.held_out.num_bytes)
+        num_tokens = sum(len(sample.tokens) for sample, _ in samples)
+        samples.clear()
+        return num_tokens * self.token_bytes

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load_target
-from foredraft.errors import OptionError, TrainingError
+from foredraft.errors import InsufficientMemoryError, OptionError, TrainingError
 from foredraft.models.weights import PRECISIONS
 from foredraft.train import budget, evaluation, export, initial
 from foredraft.train.ancestor import Ancestor
@@ -17,7 +18,7 @@ from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design
 from foredraft.train.folder import RunFolder
 from foredraft.train.learning import Learner
-from foredraft.train.parameters import MASK, Parameters, Start
+from foredraft.train.parameters import Parameters, Start
 from foredraft.train.prompt_pool import PromptPool
 from foredraft.train.recipe import Recipe
 from foredraft.train.replies import ReplyWriter
@@ -65,18 +66,17 @@ class Run:
             holder = job.out if resumed else job.init
             raise OptionError(f"{holder} holds a {self._design.method} drafter, not {job.method}; leave --method out")
         self._spec, self._config = self._design.spec(target), self._design.config(job.format, target)
-        if job.format == "speculators" and self._ancestor and MASK in self._ancestor.tensors:
-            raise OptionError("the speculators format cannot express this drafter's mask embedding; use --format z-lab")
         self._writer = ReplyWriter(self._loaded, self._design.taps, pool, job.recipe, raw=job.raw)
-        self.ops = TrainingOps.fastest(loaded.target.ops)
+        self.ops = TrainingOps.fastest(loaded.target.ops, budget.learning_device(self._spec))
         self.disk_bytes = budget.disk_bytes(job.max_disk_bytes, self._spec, self._writer.token_bytes, job.out)
+        self._room = self.disk_bytes - budget.fixed_disk_bytes(self._spec)  # for replies
         self.memory_bytes = budget.memory_bytes(loaded, self._writer.engine, self._spec, self._writer.token_bytes)
 
     def train(self, times: budget.Times, report: Report) -> list[str]:
         """Spend what is left of the time, export the drafter, and say how it does."""
         job = self._job
         with self._folder.claimed():
-            self._writer.open(self._folder.state)
+            self._writer.open(self._folder.state, self._room)
             learner = self._take_turns(times.work, report)
             report(1, "Measuring on held-out replies")
             record = self._record(learner, times.measuring)
@@ -85,24 +85,33 @@ class Run:
             results = _describe(record)
             export.write_card(job.out, self._design.method, self._config, job.command, results)
             report(1, "Measuring the speed")
-            prompts = filter(None, map(self._writer.encode, self._pool.held_out))
-            if speeds := measure_speeds(self._loaded, job.out, prompts, times.racing):
-                results.append(
-                    f"Speedup: {speeds.drafted / speeds.plain:.2f}x, from {speeds.plain:.1f} to {speeds.drafted:.1f} "
-                    f"tokens/s, on {speeds.num_replies} of the held-out prompts."
-                )
-                export.write_card(job.out, self._design.method, self._config, job.command, results)
+            results.append(self._race(times.racing))
+            export.write_card(job.out, self._design.method, self._config, job.command, results)
             return results
 
-    def _take_turns(self, seconds: float, report: Report) -> Learner:
-        writer, share = self._writer, self._job.recipe.reply_share
-        room = self.disk_bytes - budget.fixed_disk_bytes(self._spec)
+    def _race(self, seconds: float) -> str:
+        try:
+            speeds = measure_speeds(
+                self._loaded, self._job.out, filter(None, map(self._writer.encode, self._pool.held_out)), seconds
+            )
+        except InsufficientMemoryError as error:
+            return f"The speed was not measured: {error}."
+        if speeds is None:
+            return "The speed was not measured, for want of a held-out reply; give more prompts."
+        return (
+            f"Speedup: {speeds.drafted / speeds.plain:.2f}x, from {speeds.plain:.1f} to {speeds.drafted:.1f} tokens/s, "
+            f"on {speeds.num_replies} of the held-out prompts."
+        )
+
+    def _take_turns(self, work: float, report: Report) -> Learner:
+        writer, share, room, started = self._writer, self._job.recipe.reply_share, self._room, time.monotonic()
         learner = self._learner() if self._folder.start_path.exists() else None
 
+        def counted() -> float:
+            return float(writer.counts["seconds"] + (learner.progress.seconds if learner else 0))
+
         def tell(activity: str) -> None:
-            report(
-                min(1, (writer.counts["seconds"] + (learner.progress.seconds if learner else 0)) / seconds), activity
-            )
+            report(min(1, counted() / work), activity)
 
         def tell_writing() -> None:
             tell(f"Writing replies: {writer.counts['replies']:,}")
@@ -113,17 +122,19 @@ class Run:
             accepted = f", held-out accept length {progress.measured[-1][1]:.2f}" if progress.measured else ""
             tell(f"Learning: step {progress.steps:,}, loss {progress.loss:.2f}{accepted}")
 
+        started -= counted()
         while True:
-            written = writer.counts["seconds"]
-            last_turn = written >= share * seconds
+            # What no turn counts, such as its last save, comes out of the learning.
+            seconds, written = work - max(0, time.monotonic() - started - counted()), writer.counts["seconds"]
+            last_turn = written >= share * work
             if learner and writer.learned.samples:
-                total = seconds - max(written, share * seconds)
-                until = total if last_turn else written * (1 - share) / share
+                total = seconds - max(written, share * work)
+                until = total if last_turn else total * written / (share * work)
                 learner.learn(writer.learned.samples, writer.held_out.samples, until, total, tell_learning)
                 if last_turn:
                     return learner
             new_bytes = max(room * _ROUND_SHARE, room - writer.learned.num_bytes - writer.held_out.num_bytes)
-            writer.write(share * seconds + (written if last_turn else 0), new_bytes, room, tell_writing)
+            writer.write(share * work + (written if last_turn else 0), new_bytes, tell_writing)
             if not writer.learned.samples:
                 raise TrainingError("the target wrote no reply to learn from; raise --minutes")
             learner = learner or self._learner()
@@ -143,7 +154,9 @@ class Run:
         groups, _ = load_groups(path)
         start = Start(groups["bases"], groups["scales"], **groups["ids"])
         parameters = Parameters(target, self._spec, self.ops, start, groups["values"])
-        return Learner(parameters, self._job.recipe, self._folder.progress_path)
+        return Learner(
+            parameters, self._job.recipe.for_blocks_of(self._spec.trained_tokens), self._folder.progress_path
+        )
 
     def _record(self, learner: Learner, seconds: float) -> dict[str, Any]:
         counts, progress = self._writer.counts, learner.progress

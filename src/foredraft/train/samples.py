@@ -26,7 +26,7 @@ class Sample:
 
     num_prompt_tokens: int
     tokens: Tensor  # [length]
-    read_states: Callable[[], Tensor]  # [length - 1, (taps + 1) * hidden_size]: the features, then the normed output
+    read_states: Callable[[slice], Tensor]  # of [length - 1, (taps + 1) * hidden_size]: features, then normed output
 
     @property
     def anchors(self) -> range:
@@ -87,7 +87,7 @@ class SampleStore:
     def add(self, samples: Sequence[Sample], note: dict[str, Any]) -> None:
         tensors = {
             "tokens": torch.cat([sample.tokens for sample in samples]),
-            "states": torch.cat([sample.read_states() for sample in samples]),
+            "states": torch.cat([sample.read_states(slice(None)) for sample in samples]),
         }
         index = [(sample.num_prompt_tokens, len(sample.tokens)) for sample in samples]
         number = 1 + max((int(path.stem.rpartition("-")[2]) for path in self._shards), default=-1)
@@ -113,7 +113,8 @@ class SampleStore:
             self._shards[path], self.note = samples, json.loads(file.metadata()["note"])
 
 
-def _read(path: Path, start: int, count: int) -> Tensor:
+def _read(path: Path, start: int, count: int, rows: slice) -> Tensor:
+    first, end, _ = rows.indices(count)
     with open_run_file(path) as file:
-        states: Tensor = file.get_slice("states")[start : start + count]
+        states: Tensor = file.get_slice("states")[start + first : start + end]
         return states.clone()  # lets go of the mapped file

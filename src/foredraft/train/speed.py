@@ -26,7 +26,7 @@ class Speeds:
 
 def measure_speeds(loaded: Loaded, drafter: Path, prompts: Iterable[EncodedPrompt], seconds: float) -> Speeds | None:
     deadline = time.monotonic() + seconds
-    loaded = replace(loaded, config=replace(loaded.config, drafter=drafter, max_num_seqs=1))
+    loaded = replace(loaded, config=replace(loaded.config, drafter=drafter, max_num_seqs=1, kv_cache_memory_bytes=None))
     selection = select_drafters(loaded.config, Checkpoint(loaded.config.model), loaded.target.spec)
     race = Race(loaded.with_drafters(selection), SamplingParams(temperature=0))
     num_replies, num_tokens, spent, token_seconds = 0, [0, 0], [0.0, 0.0], 0.0

@@ -13,7 +13,7 @@ _FIXED, _READ, _ATTEND, _SLOPES = 0, 1, 2, 3  # the terms
 _CONTEXT_UNIT = 1000  # tokens
 _USUAL_SHARES = {_READ: 0.05, _ATTEND: 0.02, _SLOPES: 0.03}  # of the fixed cost, until passes show otherwise
 _FORGETTING = 0.998
-_SPEED_GAIN = 0.15
+_SPEED_GAIN, _UNIT_GAIN = 0.15, 0.02
 _MOST_SURPRISE = 1.3  # a pass that the system interrupted says little about rows
 _WARM_UP_PASSES, _EARLY_PASSES, _FIT_EVERY = 3, 20, 8
 
@@ -66,7 +66,7 @@ class PassCosts:
         relative = features / expected
         self._products += np.outer(relative, relative)
         self._sums += relative * surprise
-        self.slowness *= surprise**_SPEED_GAIN
+        self.slowness *= 1 + _SPEED_GAIN * (surprise - 1)
         if self._num_passes <= _EARLY_PASSES or self._num_passes % _FIT_EVERY == 0:
             self._fit()
 
@@ -80,7 +80,10 @@ class PassCosts:
                 break
             free[terms.argmin()] = False
         if terms[_FIXED] > 0:
-            self._terms, self._curve = terms, np.zeros(0)
+            # Nothing else ties the unit down, and noise would move it without end. So it leans towards a one-row pass.
+            scale = terms[_FIXED] ** _UNIT_GAIN
+            self._terms, self._curve, self.slowness = terms / scale, np.zeros(0), self.slowness * scale
+            self._products, self._sums = self._products * scale**2, self._sums * scale
         self._products *= _FORGETTING**_FIT_EVERY
         self._sums *= _FORGETTING**_FIT_EVERY
 

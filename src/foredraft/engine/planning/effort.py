@@ -7,7 +7,7 @@ _DEPTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31)
 _FIRST_TRIALS = 12  # drafts, before any is judged
 _MEMORY = 64  # steps
 _TRIAL_SHARE = 0.01  # of the time, for trying more than seems to pay
-_RESTING_TRIAL_DEPTH = 3  # a drafter pass may pay only with a few levels together
+_RESTING_TRIAL_DEPTH = 3
 
 
 class Effort:
@@ -18,7 +18,7 @@ class Effort:
         self._worths = [0.0] * len(self._depths)  # of the levels that each depth adds to the one before
         self._counts = [0.0] * len(self._depths)  # of the steps behind each worth, which fade with their age
         self._costs: list[float | None] = [None] * len(self._depths)
-        self._num_drafts = 0
+        self._num_drafts = self._num_trials = 0
         self._savings = 0.0
 
     def choose(self, rate: float) -> int:
@@ -31,10 +31,13 @@ class Effort:
             if worth - rate * cost > best_gain:
                 best, best_gain = index, worth - rate * cost
         paid = costs[best] if best >= 0 else 0
-        least = best + 1 if best >= 0 else min(bisect_left(self._depths, _RESTING_TRIAL_DEPTH), len(costs) - 1)
+        least = best + 1
+        if best < 0:  # a drafter pass may pay only with many levels together, so every other trial waits for them all
+            shallow = bisect_left(self._depths, _RESTING_TRIAL_DEPTH) if self._num_trials % 2 else len(costs)
+            least = min(shallow, len(costs) - 1)
         for index in reversed(range(least, len(costs))):
             if costs[index] - paid <= self._savings:
-                self._savings = 0
+                self._savings, self._num_trials = 0, self._num_trials + 1
                 return self._depths[index]
         return self._depths[best] if best >= 0 else 0
 
