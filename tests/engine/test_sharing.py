@@ -23,6 +23,11 @@ PAIRS = [*families.METHODS, "windowed", "hybrid with mtp", "hybrid with hybrid",
 STORY = tiny.random_tokens(230, seed=1)
 
 
+@pytest.fixture(autouse=True)
+def windows_end_early(monkeypatch):
+    monkeypatch.setattr("foredraft.cache.prefix.KEPT_DRAFT_TOKENS", 0)
+
+
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory, tiny_llama, tiny_family):
     folder, model = tmp_path_factory.mktemp("pairs"), tiny.target("qwen3_5_text", **tiny.HYBRID)
@@ -205,3 +210,13 @@ def test_logprobs_match_plain_up_to_a_full_context(tiny_llama):
             64 - length,
         )
         assert drafted.steps <= 1
+
+
+def test_a_windowed_drafter_shares_any_beginning_of_a_short_prompt(pairs, monkeypatch):
+    loaded, hits = pairs("windowed"), []
+    for kept in (0, 64):
+        monkeypatch.setattr("foredraft.cache.prefix.KEPT_DRAFT_TOKENS", kept)
+        engine = engine_with(loaded, loaded.drafters[0], 4, prefix_cache_bytes=MUCH)
+        complete(engine, [tiny.random_tokens(200, 0)], greedy(2))
+        hits.append(complete(engine, [[*tiny.random_tokens(200, 0)[:70], 1, 2]], greedy(2))[0].cached_tokens)
+    assert hits == [0, 64]

@@ -11,8 +11,6 @@ from foredraft.cache.recurrent import RecurrentShape
 from foredraft.memory import Region
 from foredraft.ops.protocol import Ops
 
-_KEPT_SHARE = 0.2
-
 
 @dataclass(frozen=True)
 class CacheShape:
@@ -50,12 +48,11 @@ class Footprint:
     window: int | None  # behind which their pages go back to the system
 
     @classmethod
-    def of(cls, drafters: Iterable[CacheShape], target: CacheShape) -> "Footprint":
-        """Giving pages back costs prefix hits, so it is not done for caches that are small beside the target's."""
+    def of(cls, drafters: Iterable[CacheShape]) -> "Footprint":
         shapes = list(drafters)
-        page_bytes, windows = sum(s.page_bytes for s in shapes), [s.window or 0 for s in shapes if s.page_bytes]
-        worthwhile = page_bytes > _KEPT_SHARE * target.page_bytes and all(windows)
-        return cls(page_bytes, sum(shape.seat_bytes for shape in shapes), max(windows) if worthwhile else None)
+        windows = [shape.window or 0 for shape in shapes if shape.page_bytes]
+        window = max(windows) if windows and all(windows) else None
+        return cls(sum(shape.page_bytes for shape in shapes), sum(shape.seat_bytes for shape in shapes), window)
 
     def num_stale_pages(self, num_cached: int) -> int:
         """How many of a request's first pages no later row will read. A drafter may run one entry behind."""

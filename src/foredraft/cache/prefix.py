@@ -10,6 +10,9 @@ from foredraft.batch import PAGE_SIZE
 from foredraft.cache.pages import PagePool
 from foredraft.request import Request
 
+KEPT_DRAFT_TOKENS = 8192
+"""So many of a request's first tokens keep a windowed drafter's entries, so that a later prompt may part anywhere."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrefixRules:
@@ -124,7 +127,8 @@ class PrefixCache:
         """
         end = (request.num_prompt_tokens - 1) // PAGE_SIZE
         kept = range(self.rules.num_stale_pages(end * PAGE_SIZE), end) if self.rules.capacity_bytes else ()
-        pages = [request.pages[index] for index in stale if index not in kept]
+        first = KEPT_DRAFT_TOKENS // PAGE_SIZE if self.rules.capacity_bytes else 0
+        pages = [request.pages[index] for index in stale if index >= first and index not in kept]
         retired = [page for page in pages if self._users[page] == 1]
         self._undrafted.update(retired)
         return retired

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from foredraft.batch import PAGE_SIZE, pages_for
 from foredraft.cache.kv import CacheShape, Footprint
+from foredraft.cache.prefix import KEPT_DRAFT_TOKENS
 from foredraft.config import EngineConfig
 from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
 from foredraft.memory import available_bytes, format_bytes
@@ -49,8 +50,8 @@ class Limits:
         seat_bytes, seats = target.seat_bytes + drafter.seat_bytes, config.max_num_seqs
         most_draft_pages = seats * pages_for(length)
         if drafter.window:  # the pages behind its window go back to the system
-            windows = drafter.window * (1 if config.prefix_cache_bytes == 0 else 2)  # one stays at the prompt's end
-            most_draft_pages = seats * (pages_for(windows + config.max_num_batched_tokens) + 2)
+            for_sharing = 0 if config.prefix_cache_bytes == 0 else drafter.window + KEPT_DRAFT_TOKENS
+            most_draft_pages = seats * (pages_for(drafter.window + for_sharing + config.max_num_batched_tokens) + 2)
 
         def cost(num_pages: int) -> int:
             return num_pages * target.page_bytes + min(num_pages, most_draft_pages) * drafter.page_bytes

@@ -42,7 +42,7 @@ class Loaded:
 
     def limits(self, cache_share: float = 1) -> Limits:
         target = self.target.cache_shape
-        drafters = Footprint.of((drafter.cache_shape for drafter in self.drafters), target)
+        drafters = Footprint.of(drafter.cache_shape for drafter in self.drafters)
         limits = Limits.settle(self.config, self.target.spec, target, drafters, self.draft_tokens, cache_share)
         return replace(limits, planned=self.planned)
 

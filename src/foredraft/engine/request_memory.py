@@ -21,7 +21,7 @@ class RequestMemory:
         self._drafts = [follower.cache for follower in drafting.followers]
         self._drafting = drafting
         self.is_recurrent = any(cache.recurrent for cache in (target, *self._drafts))
-        drafters = Footprint.of((cache.kv.shape for cache in self._drafts), target.kv.shape)
+        drafters = Footprint.of(cache.kv.shape for cache in self._drafts)
         rules = PrefixRules(
             capacity_bytes=limits.prefix_cache_bytes,
             page_bytes=target.kv.shape.page_bytes + drafters.page_bytes,
