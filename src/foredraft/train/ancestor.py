@@ -18,13 +18,21 @@ from foredraft.layers.loader import LayerLoader
 from foredraft.ops import quantised
 from foredraft.train.design import Design
 from foredraft.train.parameters import MASK
+from foredraft.train.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Ancestor:
     design: Design
     tensors: dict[str, Tensor]
-    token_ids: Tensor
+    token_ids: Tensor | None  # None if the run is to choose them
+
+    def with_head(self, recipe: Recipe, vocab_size: int) -> "Ancestor":
+        """As a DSpark drafter. A vocabulary is kept only where the drafter has output rows of its own for it."""
+        if HEAD in self.tensors:
+            return replace(self, design=self.design.with_head(recipe, len(self.tensors[HEAD])))
+        design = self.design.with_head(recipe, min(vocab_size, recipe.max_draft_vocab_size))
+        return replace(self, design=design, token_ids=None)
 
     @classmethod
     def load(cls, selection: Sequence[Selected], loaded: Loaded) -> "Ancestor":

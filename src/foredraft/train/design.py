@@ -82,6 +82,11 @@ class Design:
             keys |= {key: getattr(spec, key) for key in _SELECTOR_KEYS}
         return cls(config.method, layers, keys, list(spec.taps), [mask.causal for mask in spec.stack.masks])
 
+    def with_head(self, recipe: Recipe, draft_vocab_size: int) -> "Design":
+        """DSpark is DFlash with a head."""
+        keys = self.keys | _markov_keys(recipe.rank, recipe.head_type) | {"draft_vocab_size": draft_vocab_size}
+        return replace(self, method="dspark", keys=keys)
+
     def spec(self, target: TargetSpec) -> DFlashSpec:
         spec = _SPECS[self.method].read(DrafterConfig.recognise("the drafter", self._z_lab(target)), target)
         masks = tuple(replace(mask, causal=causal) for mask, causal in zip(spec.stack.masks, self.causal, strict=True))

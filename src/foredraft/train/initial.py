@@ -36,7 +36,9 @@ def begin(
     scales = _scales(spec, states, embeddings)
     values = _random_values(spec, len(common_ids))
     if bases:
-        values = {name: torch.zeros_like(tensor) for name, tensor in values.items()}
+        for name, tensor in values.items():
+            if name.removesuffix(".map").removesuffix(".own") in bases:
+                tensor.zero_()
     else:
         _look_back(spec, values, states[:, : spec.feature_size] * scales["fc.weight"], embeddings, target)
     return Start(bases, scales, token_ids, common_ids), values

@@ -57,6 +57,8 @@ class Run:
         self._loaded = budget.sized_for_replies(loaded, job.recipe)
         target = loaded.target.spec
         self._ancestor = Ancestor.load(selection, self._loaded) if job.init and not resumed else None
+        if self._ancestor and (self._ancestor.design.method, job.method) == ("dflash", "dspark"):
+            self._ancestor = self._ancestor.with_head(job.recipe, target.vocab_size)
         if resumed:
             self._design = Design(**json.loads(read_note(self._folder.start_path)))
         else:
