@@ -41,6 +41,6 @@ $(BIN)/pip:
 
 # dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
 .venv/tools.stamp: constraints.txt | $(BIN)/pip
-	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright matplotlib
+	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright matplotlib triton 'ray[serve]'
 	$(INSTALL) --no-deps dflash speculators
 	touch $@

@@ -24,7 +24,6 @@ from foredraft import SamplingParams
 from foredraft.batch import Batch, Span, chain_parents, pages_for
 from foredraft.bench.bandwidth import readers, step_bytes
 from foredraft.bench.results import processor_name
-from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.models.checkpoint import Checkpoint
@@ -60,7 +59,7 @@ def save_random(folder: Path, config: dict[str, object]) -> None:
 def verifier(target: Target, num_rows: int) -> Callable[[], None]:
     """A pass and its commit, all rows accepted. Random tokens choose their experts apart, which is the worst case."""
     pages = range(pages_for(CONTEXT_TOKENS + num_rows))
-    cache = ModelCache(target.ops, target.cache_shape, len(pages), 1)
+    cache = target.new_cache(len(pages), 1)
 
     def run(count: int, num_cached: int) -> None:
         tokens = random.choices(range(target.spec.vocab_size), k=count)

@@ -15,7 +15,6 @@ import torch
 
 from benchmarks.llama_cpp import built_in_text
 from foredraft.batch import Batch, Span, chain_parents, pages_for
-from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
 
@@ -25,7 +24,7 @@ CHUNK, NUM_CHUNKS = 512, 4
 def log_probabilities(weights: str) -> torch.Tensor:
     loaded = load(EngineConfig(drafter="none", weights=weights))
     target, tokens, scored = loaded.target, loaded.tokenizer.encode(built_in_text()), []
-    cache = ModelCache(target.ops, target.cache_shape, pages_for(CHUNK), 1)
+    cache = target.new_cache(pages_for(CHUNK), 1)
     for start in range(0, CHUNK * NUM_CHUNKS, CHUNK):
         batch = Batch.of([Span(0, tokens[start : start + CHUNK], chain_parents(CHUNK), 0, range(pages_for(CHUNK)))])
         scored.append(target.logits(target.forward(batch, cache).hidden[CHUNK // 2 : -1]).log_softmax(1))

@@ -1,9 +1,14 @@
 import io
+import os
 import sys
 from typing import NamedTuple
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+os.environ["FOREDRAFT_DEVICE"] = "cpu"  # only the tests of the GPU path take a GPU
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"  # read when Triton is first imported
 
 from foredraft.cli import run
 from tests.support import families, tiny
@@ -23,6 +28,12 @@ def own_cache(tmp_path_factory):
 def tiny_llama(tmp_path_factory):
     """The folder of a random Llama."""
     return tiny.save_target(tmp_path_factory.mktemp("llama"), tiny.target())
+
+
+@pytest.fixture(scope="session")
+def tiny_hybrid(tmp_path_factory):
+    """The folder of a random Qwen3.5 with experts."""
+    return tiny.save_target(tmp_path_factory.mktemp("hybrid"), tiny.hybrid())
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,15 @@ def test_tokens_are_plain_decodings_and_steps_do_not_depend_on_the_batch(
 
 
 @pytest.mark.real_model
+@pytest.mark.parametrize("weights", ["bf16", "int4"])
+def test_trees_give_plain_decodings_tokens_in_far_fewer_steps(loaded, weights):
+    loaded = loaded if weights == "bf16" else load(EngineConfig(weights=weights))
+    (plain, plain_steps), (drafted, steps) = (run(loaded, 2, 48, draft_tokens, 1) for draft_tokens in (0, "auto"))
+    assert drafted == plain
+    assert sum(plain_steps) / sum(steps) > 1.3  # how much more depends on what rows cost on this machine
+
+
+@pytest.mark.real_model
 def test_resident_memory_is_the_weights_the_pages_and_at_most_600_mb():
     process = subprocess.run([sys.executable, "-c", MEASURE_MEMORY], capture_output=True, text=True, check=True)
     resident, accept_length = json.loads(process.stdout)
@@ -119,7 +128,9 @@ def test_on_an_interleaved_twin_each_drafter_gets_its_own_layout_and_its_whole_a
     expected = run(loaded, 3, 40, 3, 3)
     reordered = tiny.interleaved(load_file(BUNDLED_FOLDER / "model.safetensors"), 64)
     for layout, tensors in (("split-half", {}), ("interleaved", reordered)):
-        folder = tiny.edited_copy(BUNDLED_FOLDER, tmp_path / layout, {"is_neox_style": None}, tensors)
+        folder = tiny.edited_copy(
+            BUNDLED_FOLDER, tmp_path / layout, dict.fromkeys(["is_neox_style", "rope_is_neox_style"]), tensors
+        )
         pair = with_drafter(twin, folder)
         assert (pair.layout.name, "probe" in pair.layout.source) == (layout, True)
         assert run(pair, 3, 40, 3, 3) == expected

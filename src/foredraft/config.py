@@ -15,16 +15,13 @@ DEFAULT_MAX_IMAGE_PIXELS = 64 << 20
 MOST_IMAGE_PIXELS = 178_956_970  # Pillow opens nothing larger
 MAX_THREADS = 1024
 PRECISION_CHOICES = ("auto", "fp32", "bf16", "int8", "int4")
+DRAFTER_KEYWORDS = ("auto", "none", "bundled", "mtp", "ngram")
 
 Name = str | os.PathLike[str]
 
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
-
-
-def not_supported_yet(what: str, instead: str) -> OptionError:
-    return OptionError(f"{what} is not supported yet; {instead}")
 
 
 def check_count(option: str, value: object, *, least: int = 1, most: int | None = None) -> None:
@@ -34,12 +31,9 @@ def check_count(option: str, value: object, *, least: int = 1, most: int | None 
         raise OptionError(f"{option} ({flag(option)}) must be at most {most}, not {value}")
 
 
-def check_choice(option: str, value: object, supported: Sequence[str], planned: Sequence[str] = ()) -> None:
-    choices = " or ".join(supported)
-    if value in planned:
-        raise not_supported_yet(f"{flag(option)} {value}", f"use {choices}")
+def check_choice(option: str, value: object, supported: Sequence[str]) -> None:
     if value not in supported:
-        raise OptionError(f"{option} ({flag(option)}) must be {choices}, not {value!r}")
+        raise OptionError(f"{option} ({flag(option)}) must be {' or '.join(supported)}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,7 @@ class EngineConfig:
         check_choice("verify", self.verify, ["coupled", "rejection"])
         check_choice("weights", self.weights, PRECISION_CHOICES)
         check_choice("draft_weights", self.draft_weights, PRECISION_CHOICES)
-        check_choice("backend", self.backend, ["auto", "cpu", "torch"], ["cuda"])
+        check_choice("backend", self.backend, ["auto", "cpu", "cuda", "torch"])
         for option in ("max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size", "max_images"):
             check_count(option, getattr(self, option))
         check_count("max_image_pixels", self.max_image_pixels, most=MOST_IMAGE_PIXELS)
@@ -79,8 +73,8 @@ class EngineConfig:
             check_count("prefix_cache_bytes", self.prefix_cache_bytes, least=0)
         if self.threads is not None:
             check_count("threads", self.threads, most=MAX_THREADS)
-        if self.tensor_parallel_size != 1:
-            raise not_supported_yet(f"--tensor-parallel-size {self.tensor_parallel_size}", "use 1")
+        if self.threads is not None and self.threads < self.tensor_parallel_size:
+            raise OptionError(f"{self.tensor_parallel_size} ranks cannot share --threads {self.threads}; raise it")
         self._check_drafting()
 
     @property

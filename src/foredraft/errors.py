@@ -35,6 +35,10 @@ class InsufficientMemoryError(ForedraftError):
     """The weights or the cache do not fit."""
 
 
+class RankError(ForedraftError):
+    """A rank of a tensor-parallel model has ended, and the others with it."""
+
+
 class TrainingError(ForedraftError):
     """A training run cannot start or go on."""
 

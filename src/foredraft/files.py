@@ -8,6 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    if own := os.environ.get("FOREDRAFT_CACHE"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "foredraft"
+
+
 @contextmanager
 def replacing(path: Path, *, contended: bool = False) -> Iterator[Path]:
     """Yields a temporary path to write, which takes the place of `path` if the block ends well.

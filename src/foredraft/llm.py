@@ -87,6 +87,8 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the cache."""
         with self._lock:
+            if self._engine:
+                self._engine.target.group.close()
             self._engine = None
 
     def generate(

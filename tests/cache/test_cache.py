@@ -34,7 +34,7 @@ def test_a_commit_moves_its_path_behind_the_context_and_nothing_else(parents, nu
     cache.keys[:], cache.values[:] = slot_numbers[:, :, None], -slot_numbers[..., None]
     path = path_to(parents, data.draw(st.integers(0, len(parents) - 1)))
 
-    cache.commit(Span(0, [0] * len(parents), parents, num_cached, pages), path)
+    cache.commit([Span(0, [0] * len(parents), parents, num_cached, pages)], [path])
 
     for place, row in enumerate(path):
         slot_numbers.view(-1)[slot_of(pages, num_cached + place)] = slot_of(pages, num_cached + row)

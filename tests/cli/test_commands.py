@@ -86,17 +86,19 @@ def test_bench_json_without_a_drafter_has_plain_figures_only(foredraft, tiny_lla
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("chat --backend cuda", "--backend cuda"),
-        ("chat --tensor-parallel-size 2", "--tensor-parallel-size 2"),
-        ("serve some/model --replicas 2", "--replicas"),
-        ("serve --ray-address auto", "--ray-address"),
+        ("chat --backend cuda", "--backend cuda needs a CUDA or ROCm GPU"),
+        ("chat --tensor-parallel-size 4", "6 attention heads"),
+        ("chat --tensor-parallel-size 3", "use a --tensor-parallel-size of 1 or 2 or 6"),
+        ("chat --tensor-parallel-size 2 --threads 1", "cannot share --threads 1"),
+        ("serve --replicas 0", "--replicas"),
+        ("serve --ray-address ray://head:10001", "--ray-address"),
     ],
 )
-def test_a_planned_option_is_refused_by_name(foredraft, arguments, named):
-    status, out, err = foredraft(*arguments.split())
+def test_a_deployment_that_cannot_be_is_refused_by_name(foredraft, tiny_llama, monkeypatch, arguments, named):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    status, out, err = foredraft(*arguments.split(), "--model", tiny_llama)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert named in err
-    assert "not supported yet" in err
 
 
 @pytest.mark.parametrize(

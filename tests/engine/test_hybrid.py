@@ -11,17 +11,19 @@ from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
 from tests.support import tiny
-from tests.support.engines import OracleDrafter, complete, engine_with, greedy, loaded_target, wrong_at
+from tests.support.engines import (
+    OracleDrafter,
+    complete,
+    engine_with,
+    greedy,
+    loaded_target,
+    on_the_second_branch,
+    wrong_at,
+)
 from tests.support.proposals import ragged_run
 
 PROMPT = tiny.random_tokens(21, seed=0)
 PARAMS = greedy(30, ignore_eos=True)
-
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    model = tiny.target("qwen3_5_moe_text", **tiny.HYBRID | tiny.EXPERTS | tiny.SHARED_EXPERT)
-    return tiny.save_target(tmp_path_factory.mktemp("hybrid"), model)
 
 
 def snapshot(cache, request_id):
@@ -40,18 +42,13 @@ def alternately_none():
     return lambda truth: Draft.chain(truth[:3] if next(counter) % 2 else [])
 
 
-def on_the_second_branch(truth):
-    first, second = [*truth, 0][:2]
-    return Draft([tiny.other_than(first), second, first, tiny.other_than(second), second], [CONTEXT, 0, CONTEXT, 2, 2])
-
-
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize(
     ("shape", "stride"),
     [*((wrong_at(j), j + 1) for j in range(6)), (on_the_second_branch, 3), (alternately_none(), None)],
 )
-def test_tokens_and_states_are_plain_decodings(hybrid, backend, shape, stride):
-    loaded = loaded_target(hybrid, backend=backend)
+def test_tokens_and_states_are_plain_decodings(tiny_hybrid, backend, shape, stride):
+    loaded = loaded_target(tiny_hybrid, backend=backend)
     truth, expected = states_by_length(engine_with(loaded))
     tokens, states = states_by_length(engine_with(loaded, OracleDrafter([truth], shape), 5))
     assert tokens == truth
@@ -71,8 +68,8 @@ def trees_with_paths(draw):
 
 @settings(max_examples=40)
 @given(st.lists(st.lists(trees_with_paths(), min_size=2, max_size=2), min_size=1, max_size=3))
-def test_any_path_through_any_tree_leaves_the_state_of_its_tokens(hybrid, passes):
-    target = loaded_target(hybrid).target
+def test_any_path_through_any_tree_leaves_the_state_of_its_tokens(tiny_hybrid, passes):
+    target = loaded_target(tiny_hybrid).target
     cache, plain = (ModelCache(target.ops, target.cache_shape, 4, 2) for _ in range(2))
     lengths, pages = [0, 0], [[0, 2], [3, 1]]
     for requests in passes:
@@ -102,17 +99,17 @@ def test_a_hybrid_drafts_as_transformers_would_after_any_rejection(tiny_llama, t
         torch.testing.assert_close(logits, expected, rtol=0, atol=5e-4)
 
 
-def test_a_hybrid_that_drafts_for_itself_is_always_right(hybrid):
+def test_a_hybrid_that_drafts_for_itself_is_always_right(tiny_hybrid):
     engine = load(
-        EngineConfig(model=hybrid, drafter=hybrid, draft_tokens=4, draft_weights="fp32", max_num_seqs=2)
+        EngineConfig(model=tiny_hybrid, drafter=tiny_hybrid, draft_tokens=4, draft_weights="fp32", max_num_seqs=2)
     ).engine()
     prompts, params = [PROMPT, PROMPT[:1], PROMPT[3:]], greedy(21, ignore_eos=True)
-    plain = [complete(engine_with(loaded_target(hybrid)), [prompt], params)[0].token_ids for prompt in prompts]
+    plain = [complete(engine_with(loaded_target(tiny_hybrid)), [prompt], params)[0].token_ids for prompt in prompts]
     assert [(each.token_ids, each.steps) for each in complete(engine, prompts, params)] == [(ids, 4) for ids in plain]
 
 
-def test_state_memory_does_not_grow_with_the_draft_and_a_lower_limit_is_reported(hybrid, caplog):
-    loaded = loaded_target(hybrid)
+def test_state_memory_does_not_grow_with_the_draft_and_a_lower_limit_is_reported(tiny_hybrid, caplog):
+    loaded = loaded_target(tiny_hybrid)
     shape = loaded.target.cache_shape
     sizes = {"max_num_seqs": 8, "max_model_len": 64}
     for draft_tokens in (1, 15):
@@ -131,8 +128,8 @@ def test_state_memory_does_not_grow_with_the_draft_and_a_lower_limit_is_reported
         engine_with(loaded, kv_cache_memory_bytes=shape.seat_bytes - 1)
 
 
-def test_an_interrupted_pass_drops_its_requests_and_frees_their_states(hybrid, monkeypatch):
-    engine = engine_with(loaded_target(hybrid), max_num_seqs=1)
+def test_an_interrupted_pass_drops_its_requests_and_frees_their_states(tiny_hybrid, monkeypatch):
+    engine = engine_with(loaded_target(tiny_hybrid), max_num_seqs=1)
     expected, reply = complete(engine, [PROMPT], PARAMS)[0].token_ids, engine.submit(PROMPT, PARAMS)
     engine.step()
     with monkeypatch.context() as patch:

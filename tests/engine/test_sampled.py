@@ -116,7 +116,9 @@ def test_a_drafter_goes_on_past_its_position_limit(tiny_llama, tiny_drafter, tmp
 def test_a_windowed_drafter_holds_and_budgets_only_its_window(tiny_llama, tmp_path):
     windows = {"use_sliding_window": True, "sliding_window": 20, "layer_types": ["sliding_attention"] * 2}
     folder = tiny.save_drafter(tmp_path, tiny.drafter(**windows))
-    loaded = load(EngineConfig(model=tiny_llama, drafter=folder, max_num_seqs=1, max_num_batched_tokens=12))
+    loaded = load(
+        EngineConfig(model=tiny_llama, drafter=folder, draft_weights="fp32", max_num_seqs=1, max_num_batched_tokens=12)
+    )
     budget = 8 * loaded.target.cache_shape.page_bytes + 3 * loaded.drafters[0].cache_shape.page_bytes
     engine = engine_with(loaded, loaded.drafters[0], 3, kv_cache_memory_bytes=budget, max_model_len=256)
     reply, most = engine.submit(tiny.random_tokens(150, 0), greedy(None, ignore_eos=True)), 0

@@ -130,7 +130,7 @@ def test_a_mirrors_bare_404_means_that_the_file_does_not_exist(tiny_llama, monke
 
 
 def test_a_model_too_big_is_refused_from_its_config_alone(monkeypatch):
-    monkeypatch.setattr(weights, "available_bytes", lambda: 4_000_000_000)
+    monkeypatch.setattr(weights, "free_bytes", lambda device: 4_000_000_000)
     with pytest.raises(ForedraftError, match=r"needs 16\.4 GB of memory .* 4\.0 GB is free"):
         LLM(REAL_CONFIGS / "Qwen3-8B", drafter="none")
 

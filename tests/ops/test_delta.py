@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from foredraft.ops import delta
-from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.protocol import DeltaShape, DeltaWeights, Norm, Scan
 from foredraft.ops.reference import TorchOps
+from tests.support.gpu import KERNELS, kernels, on
 
 LAYOUTS = [(48, 16), (24, 8)]
 SIZE = 32
@@ -113,10 +113,10 @@ def errors(ops, name, layout):
     lengths, heads = list(CASES[name].lengths), layout[0]
     panels = states.unflatten(3, (-1, 32)).transpose(2, 3).clone(memory_format=torch.contiguous_format)
     plan = ops.plan_scan(Scan.of_chains(list(range(len(lengths))), lengths))
-    output = ops.delta_rule(weights)(rows, panels, histories.clone(), plan)
+    output = ops.delta_rule(on(ops, weights))(on(ops, rows), panels := on(ops, panels), on(ops, histories), plan)
 
     def worst(found, wanted):
-        found, wanted = (x.reshape(len(x), heads, -1) for x in (found.numpy(), wanted))
+        found, wanted = (x.reshape(len(x), heads, -1) for x in (found.cpu().numpy(), wanted))
         return (np.linalg.norm(found - wanted, axis=(0, 2)) / np.linalg.norm(wanted, axis=(0, 2))).max()
 
     return worst(output, expected), worst(panels.transpose(2, 3), expected_states)
@@ -125,7 +125,7 @@ def errors(ops, name, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CASES)
 def test_every_form_is_within_a_hundredth_of_a_percent(name, layout, monkeypatch):
-    found = {isa: errors(CpuOps(2, isa), name, layout) for isa in supported_instruction_sets()}
+    found = {isa: errors(kernels(isa), name, layout) for isa in KERNELS}
     for form, most_stepwise in (("stepwise", 1000), ("chunked", 0)):
         monkeypatch.setattr(delta, "_MOST_STEPWISE_ROWS", most_stepwise)
         found[form] = errors(TorchOps(), name, layout)

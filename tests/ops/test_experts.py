@@ -5,8 +5,9 @@ from torch.nn import functional
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.protocol import Routing
 from foredraft.ops.reference import TorchOps
+from tests.support.gpu import KERNELS, kernels, on
 
-BACKENDS = {"torch": TorchOps()} | {isa: CpuOps(3, isa) for isa in supported_instruction_sets()}
+BACKENDS = {"torch": TorchOps()} | {name: kernels(name, 3) for name in KERNELS}
 
 
 def mixture(dtype):
@@ -28,10 +29,10 @@ def test_experts_give_the_weighted_sum_of_the_chosen_ones(backend, dtype, per_to
         expected += share[:, None] * (functional.silu(inputs.double() @ gate.T) * (inputs.double() @ up.T)) @ down.T
     experts = BACKENDS[backend].experts(matrices.__getitem__, Routing(9, per_token, renormalised), dtype)
     torch.testing.assert_close(
-        experts.add_to(residual.clone(), inputs, scores),
+        experts.add_to(*(on(BACKENDS[backend], each) for each in (residual, inputs, scores))).cpu(),
         expected.float(),
         rtol=0,
-        atol=0.06 if (backend, dtype) == ("avx512-bf16", torch.bfloat16) else 2e-5,
+        atol=0.06 if backend in ("avx512-bf16", "cuda") and dtype == torch.bfloat16 else 2e-5,
     )
 
 

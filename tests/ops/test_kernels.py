@@ -14,9 +14,11 @@ from foredraft.ops import quantised
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.protocol import HeadNorms, Norm
 from foredraft.ops.reference import TorchOps
+from tests.support.gpu import KERNELS, kernels, on
 from tests.support.strategies import path_to, tree_parents
 
 every_isa = pytest.mark.parametrize("isa", supported_instruction_sets())
+every_backend = pytest.mark.parametrize("isa", KERNELS)
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 every_precision = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.int4], ids=str)
 PAGES = [6, 2, 7, 0, 4]
@@ -28,10 +30,10 @@ def seeded():
 
 
 def assert_near(actual, expected, tolerance=2e-5):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(1, expected.abs().max().item()))
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=tolerance * max(1, expected.abs().max().item()))
 
 
-@every_isa
+@every_backend
 @every_precision
 @settings(max_examples=30)
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70), st.booleans(), st.booleans(), st.booleans())
@@ -39,19 +41,20 @@ def test_linear_matches_its_twin(isa, dtype, rows, depth, width, biased, normed,
     weights = [torch.randn(width, depth), torch.randn(width if gated else 5, depth)]
     biases = [torch.randn(len(weight)) for weight in weights] if biased else None
     norm = Norm(torch.randn(depth), 1e-3) if normed else None
-    native, twin = (
-        ops.linear(weights, dtype, biases=biases, norm=norm, gated=gated) for ops in (CpuOps(2, isa), TorchOps())
-    )
+    ops, options = kernels(isa), {"biases": biases, "gated": gated}
+    native = ops.linear(weights, dtype, norm=on(ops, norm), **options)
+    twin = TorchOps().linear(weights, dtype, norm=norm, **options)
     inputs = seen = torch.randn(rows, depth)
-    if (rounds := (isa, dtype) == ("avx512-bf16", torch.bfloat16)) or dtype in quantised.BITS:
+    tolerance = 0.03 if isa == "cuda" and dtype != torch.float32 else 2e-5  # its operands and sums are bf16
+    if isa != "cuda" and ((rounds := (isa, dtype) == ("avx512-bf16", torch.bfloat16)) or dtype in quantised.BITS):
         # A norm's last bit may decide which way an input rounds, so the twin takes the kernel's own.
         twin = replace(twin, norm=None)
         seen = CpuOps(1, isa).norm(inputs, norm) if normed else inputs
         seen = seen.bfloat16().float() if rounds else seen
-    assert_near(native(inputs), twin(seen))
+    assert_near(native(on(ops, inputs)), twin(seen), tolerance)
     if not gated:
         residual = torch.randn(rows, width + 5)
-        assert_near(native.add_to(residual.clone(), inputs), twin.add_to(residual, seen))
+        assert_near(native.add_to(on(ops, residual), on(ops, inputs)), twin.add_to(residual, seen), tolerance)
 
 
 @every_isa
@@ -83,28 +86,29 @@ def test_a_product_row_depends_on_no_other_row_and_no_thread_count(isa, dtype):
             assert torch.equal(linear(inputs[-rows:]), alone[-rows:])
 
 
-@every_isa
+@every_backend
 def test_the_gate_survives_extreme_inputs(isa):
     inputs = torch.tensor([[-1e4], [-95.0], [-20.0], [0.0], [20.0], [95.0], [1e4]])
-    actual = CpuOps(1, isa).linear([torch.ones(1, 1)] * 2, torch.float32, gated=True)(inputs)
+    ops = kernels(isa)
+    actual = ops.linear([torch.ones(1, 1)] * 2, torch.float32, gated=True)(on(ops, inputs)).cpu()
     torch.testing.assert_close(actual, torch.nn.functional.silu(inputs) * inputs, rtol=1e-5, atol=1e-20)
 
 
-@every_isa
+@every_backend
 @every_precision
 def test_packed_rows_are_the_embedding(isa, dtype):
     table, ids = torch.randn(77, 19), [76, 0, 33, 33, 16, 31]
     assert torch.equal(
-        CpuOps(1, isa).linear([table], dtype).rows(ids),
+        kernels(isa).linear([table], dtype).rows(ids).cpu(),
         quantised.converted(quantised.converted(table, dtype), torch.float32)[ids, :19],
     )
 
 
-@every_isa
+@every_backend
 def test_norm_and_matmul_match_their_twins(isa):
-    native, twin = CpuOps(2, isa), TorchOps()
+    native, twin = kernels(isa), TorchOps()
     inputs, norm, right = torch.randn(20, 45), Norm(torch.randn(45), 1e-2), torch.randn(37, 20)
-    assert_near(native.norm(inputs, norm), twin.norm(inputs, norm))
+    assert_near(native.norm(on(native, inputs), on(native, norm)), twin.norm(inputs, norm))
     assert_near(native.matmul(inputs.T, right.T), twin.matmul(inputs.T, right.T))
 
 
@@ -113,6 +117,7 @@ def test_a_tie_goes_to_the_lowest_token(ops):
     assert ops.argmax(torch.tensor([[1.0, 3.0, 3.0], [2.0, 2.0, 2.0]])) == [1, 0]
 
 
+@settings(max_examples=40)
 @given(st.integers(1, 3000), st.sampled_from([0.01, 1.0, 30.0]), st.booleans())
 def test_the_race_has_its_twins_winners(columns, spread, shared_ids):
     scores = torch.randn(20, columns) * spread
@@ -120,6 +125,10 @@ def test_the_race_has_its_twins_winners(columns, spread, shared_ids):
     ids = torch.stack([torch.randperm(5000)[:columns] for _ in range(1 if shared_ids else 20)])
     arguments = scores.numpy(), ids.numpy(), torch.randint(2**62, (20,)).numpy().view("uint64") * 4
     assert CpuOps(1).race(*arguments) == TorchOps().race(*arguments)
+    cuda, in_order = kernels("cuda"), torch.arange(columns)[None].numpy()
+    assert cuda.device_race(on(cuda, scores), arguments[2]).tolist() == CpuOps(1).race(
+        arguments[0], in_order, arguments[2]
+    )
 
 
 class AttentionCase:
@@ -136,14 +145,14 @@ class AttentionCase:
     def run(self, ops, passes, **mask):
         """Each pass is a list of the case's rows with their parents. Returns the last pass's attention."""
         cache, num_cached = KVCache(ops, self.shape, max(PAGES) + 1), 0
-        if not isinstance(ops, TorchOps):
+        if type(ops) is not TorchOps:
             cache.keys.fill_(torch.nan)  # what an entry holds before it is written must not matter
             cache.values.fill_(torch.nan)
         for rows, parents in [(list(range(self.num_cached)), chain_parents(self.num_cached)), *passes]:
             if rows:
                 batch = Batch.of([Span(0, rows, parents, num_cached, PAGES)])
-                qkv = self.qkv[rows]
-                cache.layers[0].store(qkv, self.rotation[rows], self.norms, ops.plan_slots(batch.slots))
+                qkv, rotation = on(ops, self.qkv[rows]), on(ops, self.rotation[rows])
+                cache.layers[0].store(qkv, rotation, on(ops, self.norms), ops.plan_slots(batch.slots))
                 num_cached += len(rows)
         return cache.layers[0].attend(qkv, ops.plan_views(batch.visibility(**mask)))
 
@@ -156,7 +165,7 @@ attention_sizes = (
 )
 
 
-@every_isa
+@every_backend
 @every_dtype
 @settings(max_examples=30)
 @given(tree_parents(max_size=20), st.booleans(), *attention_sizes)
@@ -164,8 +173,9 @@ def test_attention_matches_its_twin(isa, dtype, parents, causal, num_cached, hea
     case = AttentionCase(num_cached, len(parents), head_size, group, dtype)
     rows = list(range(num_cached, num_cached + len(parents)))
     passes = [(rows, parents if causal else chain_parents(len(rows)))]
-    actual, expected = (case.run(ops, passes, causal=causal, window=window) for ops in (CpuOps(2, isa), TorchOps()))
-    assert_near(actual, expected, 2e-5 if dtype == torch.float32 else 2e-3)  # a key may round the other way
+    actual, expected = (case.run(ops, passes, causal=causal, window=window) for ops in (kernels(isa), TorchOps()))
+    # A key may round the other way, and a GPU rounds queries and weights to bf16 too.
+    assert_near(actual, expected, 2e-5 if dtype == torch.float32 else 0.05 if isa == "cuda" else 2e-3)
 
 
 @every_isa

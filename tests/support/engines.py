@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from foredraft import SamplingParams
-from foredraft.batch import Batch, Draft, Span, chain_parents, pages_for
+from foredraft.batch import CONTEXT, Batch, Draft, Span, chain_parents, pages_for
 from foredraft.cache.kv import NO_CACHE
-from foredraft.cache.model import ModelCache
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.timeline import TEXT_ONLY
@@ -92,9 +91,14 @@ def wrong_at(position):
     return lambda truth: Draft.chain([other_than(token) if i == position else token for i, token in enumerate(truth)])
 
 
+def on_the_second_branch(truth):
+    first, second = [*truth, 0][:2]
+    return Draft([other_than(first), second, first, other_than(second), second], [CONTEXT, 0, CONTEXT, 2, 2])
+
+
 def logits_in_chunks(target, tokens, chunk, taps=(), timeline=TEXT_ONLY):
     pages = list(range(pages_for(len(tokens)), 0, -1))
-    cache, outputs = ModelCache(target.ops, target.cache_shape, len(pages) + 1, 1), []
+    cache, outputs = target.new_cache(len(pages) + 1, 1), []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
         batch = Batch.of([Span(0, part, chain_parents(len(part)), start, pages, timeline)])

@@ -31,6 +31,14 @@ class Head(nn.Module):
         return self.norm(self.layers[0](rows[None], position_embeddings=rotation, attention_mask=mask))[0]
 
 
+def save_with_head(folder):
+    """A hybrid with experts."""
+    model = tiny.hybrid()
+    return tiny.edited_copy(
+        tiny.save_target(folder / "plain", model), folder / "whole", tensors=Head(model.model).tensors()
+    )
+
+
 @torch.no_grad()
 def draft_logits(head, target, inputs, drafted, positions):
     """`inputs` end with the anchor. `positions` is [3, tokens], for the known tokens and the drafted ones."""

@@ -7,6 +7,7 @@ import shutil
 
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
@@ -77,6 +78,10 @@ def target(model_type="llama", **overrides):
     return randomised(AutoModelForCausalLM.from_config(config, **options), seed=1)
 
 
+def hybrid():
+    return target("qwen3_5_moe_text", **HYBRID | EXPERTS | SHARED_EXPERT)
+
+
 def tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
@@ -138,7 +143,9 @@ def edited_copy(source, folder, config=None, tensors=None):
     fields = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(fields | (config or {})))
     merged = load_file(source / "model.safetensors") | (tensors or {})
-    save_file({name: tensor for name, tensor in merged.items() if tensor is not None}, folder / "model.safetensors")
+    with safe_open(source / "model.safetensors", "pt") as file:
+        kept = {name: tensor for name, tensor in merged.items() if tensor is not None}
+        save_file(kept, folder / "model.safetensors", file.metadata())
     return folder
 
 

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
+from safetensors.torch import load_file
 
 from foredraft import ForedraftError
 from foredraft.batch import Batch, Span, chain_parents
@@ -106,6 +107,17 @@ def test_a_foreign_drafter_is_the_same_in_training_and_after_export(
     firsts = columns[guess(parameters, examples, Slots(examples), columns).best_columns()][: len(sample.anchors)]
     served = [first_guess(tiny_llama, folder, sample.tokens[: anchor + 1].tolist()) for anchor in sample.anchors]
     assert (firsts == torch.tensor(served)).float().mean() > 0.8  # it trains in bf16
+
+
+def test_a_dflash_drafter_that_gains_a_head_starts_with_its_own_logits(
+    tiny_llama, tiny_drafter, tmp_path, counted_time
+):
+    still = replace(RECIPE, matrix_rate=0, vector_rate=0, table_rate=0, max_draft_vocab_size=tiny.VOCAB_SIZE)
+    train(tiny_llama, tmp_path, 20, init=str(tiny_drafter), method="dspark", recipe=still, precision="fp32")
+    assert json.loads((tmp_path / "config.json").read_text())["markov_head_type"] == "rnn"
+    assert load_file(tmp_path / "model.safetensors")["markov_head.markov_w1.weight"].any()  # or it could never learn
+    before, after = (ragged_run(tiny_llama, each, 3) for each in (tiny_drafter, tmp_path))
+    torch.testing.assert_close([record[1] for record in after], [record[1] for record in before], rtol=0, atol=1e-4)
 
 
 def test_a_format_that_would_change_the_drafter_is_refused(tiny_llama, tmp_path, counted_time):

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import torch
 
 from foredraft.batch import PAGE_SIZE
-from foredraft.memory import Region, available_bytes
+from foredraft.memory import Region
 from foredraft.models.spec import HEAD
 from foredraft.models.target import Target
 from foredraft.ops import quantised
+from foredraft.ops.device import HOST, free_bytes
 from foredraft.ops.protocol import Ops
 
 _READ_BYTES = 1 << 29  # far more than a processor's caches hold
@@ -21,7 +22,11 @@ _TRIALS = 9
 
 def readers(ops: Ops) -> tuple[int, list[Callable[[], object]]]:
     """A number of bytes, and ways to read them with all threads. The fastest sets the limit."""
-    num_bytes = max(1, min(_READ_BYTES, available_bytes() // 8) >> 20) << 20
+    on_host = ops.device == HOST
+    num_bytes = max(1, min(_READ_BYTES * (1 if on_host else 8), free_bytes(ops.device) // 8) >> 20) << 20
+    if not on_host:
+        numbers = torch.ones(num_bytes // 4, device=ops.device)
+        return num_bytes, [lambda: numbers.sum().item(), lambda: numbers.view(-1, _ROW).mv(numbers[:_ROW])[0].item()]
     numbers = Region(num_bytes, huge_pages=True).bytes.view(torch.float32).fill_(1)
     matrix, row = numbers.view(-1, _ROW), torch.ones(1, _ROW)
     product = ops.linear([matrix], torch.float32)
@@ -44,4 +49,5 @@ def step_bytes(target: Target, context: float = 0) -> float:
         elif name == spec.embedding_name:
             continue
         total += count * quantised.bytes_per_weight(quantised.for_tables(dtype) if name == HEAD else dtype)
-    return total + shape.seat_bytes + context * shape.page_bytes / PAGE_SIZE
+    total += target.group.size * (shape.seat_bytes + context * shape.page_bytes / PAGE_SIZE)
+    return total if target.ops.device == HOST else total / target.group.size  # each GPU has a memory of its own

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from foredraft.batch import PAGE_SIZE, Span, pages_for, slot_of
 from foredraft.cache.recurrent import RecurrentShape
 from foredraft.memory import Region
+from foredraft.ops.device import put, reserve
 from foredraft.ops.protocol import Ops
 
 
@@ -62,7 +64,7 @@ class Footprint:
 class KVCache:
     def __init__(self, ops: Ops, shape: CacheShape, num_pages: int) -> None:
         self.shape = shape
-        self._region = Region(max(shape.page_bytes * num_pages, shape.dtype.itemsize))
+        self._region = reserve(max(shape.page_bytes * num_pages, shape.dtype.itemsize), ops.device)
         numbers = self._region.bytes[: shape.page_bytes * num_pages].view(shape.dtype)
         blocks = (shape.num_layers, num_pages, shape.kv_heads)
         num_keys = shape.num_layers * num_pages * shape.kv_heads * shape.head_size * PAGE_SIZE
@@ -70,18 +72,25 @@ class KVCache:
         self.values = numbers[num_keys:].view(*blocks, PAGE_SIZE, shape.value_size)
         self.layers = [ops.cache_layer(self.keys[layer], self.values[layer]) for layer in range(shape.num_layers)]
 
-    def commit(self, span: Span, path: Sequence[int]) -> None:
-        """Keep the span's rows on `path`, as the entries that follow its cached context."""
-        # A path ascends, so no move overwrites a row that a later move reads.
-        for place, row in enumerate(path):
-            if place != row:
-                page, offset = divmod(slot_of(span.pages, span.num_cached + place), PAGE_SIZE)
-                from_page, from_offset = divmod(slot_of(span.pages, span.num_cached + row), PAGE_SIZE)
-                self.keys[:, page, :, :, offset] = self.keys[:, from_page, :, :, from_offset]
-                self.values[:, page, :, offset] = self.values[:, from_page, :, from_offset]
+    def commit(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
+        """Keep each span's rows on its path, as the entries that follow its cached context."""
+        moves = [
+            [divmod(slot_of(span.pages, span.num_cached + entry), PAGE_SIZE) for entry in (place, row)]
+            for span, path in zip(spans, paths, strict=True)
+            for place, row in enumerate(path)
+            if place != row
+        ]
+        # Slices are quicker than a gather on a CPU. A path ascends, so no move overwrites a row that a later one reads.
+        one_by_one = isinstance(self._region, Region) or not moves
+        batches: Any = moves if one_by_one else [put(torch.tensor(moves).permute(1, 2, 0), self.keys.device)]
+        for (page, offset), (from_page, from_offset) in batches:
+            self.keys[:, page, :, :, offset] = self.keys[:, from_page, :, :, from_offset]
+            self.values[:, page, :, offset] = self.values[:, from_page, :, from_offset]
 
     def discard(self, pages: Iterable[int]) -> None:
-        """Give these pages' memory back to the system, and lose their contents."""
+        """Give these pages' memory back to the system, if it is the host's, and lose their contents."""
+        if not isinstance(self._region, Region):
+            return
         for _, run in itertools.groupby(enumerate(sorted(pages)), key=lambda pair: pair[1] - pair[0]):
             neighbours = [page for _, page in run]
             for layer in (*self.keys, *self.values):

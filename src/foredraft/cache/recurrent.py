@@ -6,7 +6,7 @@ far smaller than a state, and `commit` runs the accepted ones again.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from foredraft.batch import CONTEXT, Batch, chain_parents
 from foredraft.cache.pages import PagePool
 from foredraft.memory import Region
+from foredraft.ops.device import put, reserve
 from foredraft.ops.protocol import DeltaRule, DeltaShape, Ops, Scan
 
 
@@ -31,7 +32,8 @@ class RecurrentShape:
 class RecurrentStates:
     def __init__(self, ops: Ops, shape: RecurrentShape, num_seats: int) -> None:
         self._ops = ops
-        self._region = Region(shape.seat_bytes * num_seats)
+        self._replay = ops.replay()
+        self._region = reserve(shape.seat_bytes * num_seats, ops.device)
         numbers, blocks = self._region.bytes.view(torch.float32), (shape.num_layers, num_seats)
         split = math.prod((*blocks, *shape.layer.state))
         self._states = list(numbers[:split].view(*blocks, *shape.layer.state))
@@ -39,24 +41,35 @@ class RecurrentStates:
         self._pool = PagePool(num_seats)
         self._seats: dict[int, int] = {}  # by request
         self.lengths: dict[int, int] = {}  # by request: the tokens that its states cover
-        self._uncommitted: dict[int, list[Tensor]] = {}  # by request: each layer's tentative inputs
+        self._uncommitted: dict[int, Tensor] = {}  # by request: its tentative inputs, [rows, layers, width]
+        self._awaited: dict[int, int] = {}  # by request: how many of those the pass under way will leave
         self._rules: dict[int, DeltaRule] = {}  # by layer: the weights that read them
 
     def begin(self, batch: Batch) -> "RecurrentPass":
         """A span that is tentative throughout continues its request's uncommitted chain. Any other drops that chain."""
-        earlier, kept, parents, starts = [], [], [], [0]
+        earlier, parents, starts, tentative = [], [], [0], list[int]()
+        self._awaited = {}
         for span in batch.spans:
-            chain = self._uncommitted.pop(span.request_id, [])
-            earlier.append([] if span.num_certain else chain)
-            num_earlier = len(earlier[-1][0]) if earlier[-1] else 0
+            chain = self._uncommitted.pop(span.request_id, None)
+            earlier.append(chain := None if span.num_certain else chain)
+            num_earlier = 0 if chain is None else len(chain)
             own = [*chain_parents(num_earlier), *(num_earlier + parent for parent in span.parents)]
             parents += [CONTEXT if parent == CONTEXT else starts[-1] + parent for parent in own]
+            tentative += range(starts[-1] + span.num_certain, len(parents))
             starts.append(len(parents))
             self.lengths[span.request_id] = self.lengths.get(span.request_id, 0) + span.num_certain
-            kept.append(self._uncommitted.setdefault(span.request_id, []) if span.num_tentative else None)
+            if span.num_tentative:
+                self._awaited[span.request_id] = num_earlier + span.num_tentative
         seats = [self._seat(span.request_id) for span in batch.spans]
-        scan = Scan(seats, starts, [span.num_certain for span in batch.spans], parents)
-        return RecurrentPass(self, batch, scan, self._ops.plan_scan(scan), earlier, kept)
+        plan = self._ops.plan_scan(Scan(seats, starts, [span.num_certain for span in batch.spans], parents))
+        continued = [(chain, len(span.tokens)) for chain, span in zip(earlier, batch.spans, strict=True)]
+        rows = put(torch.tensor(tentative), self._ops.device) if tentative else None
+        return RecurrentPass(self, plan, rows, continued if len(parents) > len(batch.tokens) else [])
+
+    def hold(self, inputs: Tensor) -> None:
+        """What the pass kept of its tentative rows, which wait for `commit`."""
+        counts = list(self._awaited.values())
+        self._uncommitted |= zip(self._awaited, inputs[: sum(counts)].split(counts), strict=True)
 
     def run(self, layer: int, rule: DeltaRule, projected: Tensor, plan: object) -> Tensor:
         self._rules[layer] = rule
@@ -64,15 +77,14 @@ class RecurrentStates:
 
     def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
         """For each request, absorb these of its uncommitted rows, a path from their root, and drop the others."""
-        chains = {id: self._uncommitted.pop(id, []) for id in paths}
+        chains = {id: self._uncommitted.pop(id) for id in paths if id in self._uncommitted}
         if not (accepted := {id: list(path) for id, path in paths.items() if path}):
             return
         scan = Scan.of_chains([self._seats[id] for id in accepted], [len(path) for path in accepted.values()])
-        plan = self._ops.plan_scan(scan)
         for id, path in accepted.items():
             self.lengths[id] += len(path)
-        for layer, rule in self._rules.items():
-            self.run(layer, rule, torch.cat([chains[id][layer][path] for id, path in accepted.items()]), plan)
+        inputs = torch.cat([chains[id][put(torch.tensor(path), self._ops.device)] for id, path in accepted.items()])
+        self._replay(self._absorb, inputs, self._ops.plan_scan(scan))
 
     def of_request(self, request_id: int) -> list[Tensor]:
         """Views of each layer's state, then of each layer's convolution history."""
@@ -88,9 +100,15 @@ class RecurrentStates:
         self.lengths.pop(request_id, None)
         self._uncommitted.pop(request_id, None)
         if request_id in self._seats:
-            for part in self.of_request(request_id):
-                self._region.discard(part)
+            if isinstance(self._region, Region):
+                for part in self.of_request(request_id):
+                    self._region.discard(part)
             self._pool.give_back([self._seats.pop(request_id)])
+
+    def _absorb(self, inputs: Tensor, plan: object) -> list[Tensor]:
+        for layer, rule in self._rules.items():
+            self.run(layer, rule, inputs[:, layer].contiguous(), plan)
+        return []
 
     def _seat(self, request_id: int) -> int:
         if request_id not in self._seats:
@@ -105,21 +123,22 @@ class RecurrentPass:
     """Planned once for a pass, and run in every recurrent layer, in order."""
 
     states: RecurrentStates
-    batch: Batch
-    scan: Scan
     plan: object
-    earlier: Sequence[list[Tensor]]  # for each span, each layer's uncommitted rows that go before its own
-    kept: Sequence[list[Tensor] | None]  # for each span with tentative rows, where their inputs go
+    tentative_rows: Tensor | None
+    continued: Sequence[tuple[Tensor | None, int]]  # if any span has uncommitted rows before it: those, and its size
+    _kept: list[Tensor] = field(default_factory=list)
 
     def __call__(self, layer: int, rule: DeltaRule, projected: Tensor) -> Tensor:
-        sizes, ends = [len(span.tokens) for span in self.batch.spans], self.scan.row_starts[1:]
-        if continued := any(self.earlier):
-            pairs = zip(self.earlier, projected.split(sizes), strict=True)
-            projected = torch.cat([part for chain, own in pairs for part in (*chain[layer : layer + 1], own)])
-        for kept, start, count, end in zip(self.kept, self.scan.row_starts, self.scan.num_certain, ends, strict=False):
-            if kept is not None:
-                kept.append(projected[start + count : end].clone())
+        parts = []
+        if self.continued:
+            for (chain, _), own in zip(self.continued, projected.split([n for _, n in self.continued]), strict=True):
+                parts += [own[:0] if chain is None else chain[:, layer], own]
+            projected = torch.cat(parts)
+        if self.tentative_rows is not None:
+            self._kept.append(projected.index_select(0, self.tentative_rows))
         output = self.states.run(layer, rule, projected, self.plan)
-        if continued:
-            return torch.cat([output[end - size : end] for size, end in zip(sizes, ends, strict=True)])
-        return output
+        return torch.cat(output.split([len(part) for part in parts])[1::2]) if parts else output
+
+    def kept(self) -> list[Tensor]:
+        """After the last layer: the argument for `hold`, if there are tentative rows."""
+        return [torch.stack(self._kept, dim=1)] if self._kept else []

@@ -24,15 +24,15 @@ from foredraft.request import DEFAULT_MAX_TOKENS, SamplingParams
 class TargetOptions:
     model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
     weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32, bf16, int8 or int4.")] = "auto"
-    backend: Annotated[str, Option(help="auto, cpu (native kernels) or torch (their reference).")] = "auto"
-    threads: Annotated[int | None, Option(help="[default: one per core]")] = None
+    backend: Annotated[str, Option(help="auto (a GPU if there is one), cpu, cuda or torch (the reference).")] = "auto"
+    threads: Annotated[int | None, Option(help="For all ranks together. [default: one per core]")] = None
     max_model_len: Annotated[int | None, Option(help="Tokens in prompt and reply. [default: the model's]")] = None
     max_num_seqs: Annotated[int | None, Option(help=f"Requests run together. [default: {DEFAULT_MAX_NUM_SEQS}]")] = None
     max_num_batched_tokens: Annotated[int, Option(help="Rows in one pass.")] = DEFAULT_MAX_NUM_BATCHED_TOKENS
     kv_cache_memory_bytes: Annotated[int | None, Option(help="A cap on all caches and recurrent states.")] = None
     max_images: Annotated[int, Option(help="The most images in a request.")] = DEFAULT_MAX_IMAGES
     max_image_pixels: Annotated[int, Option(help="The most pixels in an image.")] = DEFAULT_MAX_IMAGE_PIXELS
-    tensor_parallel_size: Annotated[int, Option(hidden=True)] = 1
+    tensor_parallel_size: Annotated[int, Option(help="GPUs, or processes, that share the weights.")] = 1
 
     def config(self, **defaults: Any) -> EngineConfig:
         return EngineConfig(**defaults | {name: value for name, value in self._values().items() if value is not None})

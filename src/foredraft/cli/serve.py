@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import CachingOptions
-from foredraft.config import DEFAULT_MODEL, not_supported_yet
+from foredraft.config import DEFAULT_MODEL
 from foredraft.errors import OptionError
 from foredraft.server.embedded import ANNOUNCEMENT
 from foredraft.server.settings import ServerConfig
@@ -24,6 +24,8 @@ class ServerOptions:
     allowed_media_domains: Annotated[
         list[str] | None, Option(help="A HOST or HOST:PORT from which image URLs are fetched. Repeatable.")
     ] = None
+    replicas: Annotated[int, Option(help="Whole engines behind these routes, on Ray Serve.")] = _DEFAULT.replicas
+    ray_address: Annotated[str | None, Option(help="A Ray cluster: auto or HOST:PORT. [default: a local Ray]")] = None
     drain_seconds: Annotated[int, Option(help="For open requests to finish after SIGTERM.")] = _DEFAULT.drain_seconds
     max_body_bytes: Annotated[int, Option(help="The largest request.")] = _DEFAULT.max_body_bytes
     max_json_depth: Annotated[int, Option(help="The deepest nesting in one.")] = _DEFAULT.max_json_depth
@@ -49,18 +51,14 @@ def serve(
     server: ServerOptions,
     options: CachingOptions,
     name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
-    replicas: Annotated[int, Option(hidden=True)] = 1,
-    ray_address: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Serve OpenAI's API, and a chat page at /."""
-    if replicas != 1 or ray_address is not None:
-        raise not_supported_yet("--replicas" if replicas != 1 else "--ray-address", "leave it out")
     if name is not None and options.model not in (name, DEFAULT_MODEL):
         raise OptionError("the model is named twice, as an argument and with --model; use one of them")
     engine, config = replace(options, model=options.model if name is None else name).config(), server.config()
 
     from foredraft.server import run
-    from foredraft.server.link import EngineDiedError
+    from foredraft.server.process import EngineDiedError
 
     try:
         run.serve(engine, config, lambda url: terminal.note(ANNOUNCEMENT + url))

@@ -16,7 +16,7 @@ class Chains:
 
     def __init__(self, queries: Sequence[DraftQuery], sampler: Sampler) -> None:
         self._queries = queries
-        self._sampler = sampler
+        self.sampler = sampler
         self._tokens: list[list[int]] = [[] for _ in queries]
         self._probabilities: list[list[Floats]] = [[] for _ in queries]
         self._active = self._earlier = list(range(len(queries)))
@@ -40,7 +40,8 @@ class Chains:
     def extend(self, logits: Tensor, token_ids: Ids | None = None) -> None:
         """`logits` has a row for each active query. `token_ids` names its columns, for all rows or for each."""
         draws = [Draw(self._queries[i].rules, self._queries[i].tokens, self._tokens[i]) for i in self._active]
-        tokens, probabilities = self._sampler.propose(logits.float().numpy(), draws, token_ids)
+        scores, token_ids = self.sampler.candidates(logits, token_ids)
+        tokens, probabilities = self.sampler.propose(scores, draws, token_ids)
         for row, index in enumerate(self._active):
             self._tokens[index].append(tokens[row])
             if probabilities is not None:

@@ -1,7 +1,7 @@
 """DFlash2: DFlash with short convolutions along the block, and a selector that picks among each slot's best tokens."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from foredraft.layers.loader import LayerLoader, TensorSource
 from foredraft.layers.shapes import MLP, QKV, Shapes
 from foredraft.models import configs
 from foredraft.models.spec import TargetSpec
-from foredraft.ops.protocol import Norm, Ops
+from foredraft.ops.protocol import Ops
 
 _SPECULATORS_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
 PREDECESSORS = "candidate_selector.predecessor_codebook"
@@ -64,7 +64,7 @@ class _Convolved:
     def __init__(self, loader: LayerLoader, name: str, norm: str, group_size: int) -> None:
         self._ops = loader.ops
         self._norm = loader.norm(norm)
-        self._base = loader.tensor(f"{name}.base_kernel").to(torch.float32, copy=True).unflatten(2, (-1, group_size))
+        self._base = loader.numbers(f"{name}.base_kernel").unflatten(2, (-1, group_size))
         self._project = loader.linear([f"{name}.kernel_projection"])
 
     def __call__(self, hidden: Tensor, places: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
@@ -100,13 +100,11 @@ class _Layer:
 class DFlash2Blocks:
     def __init__(self, ops: Ops, spec: DFlash2Spec, tensors: TensorSource, dtype: torch.dtype) -> None:
         self._ops = ops
-        self._norm = Norm(tensors("norm.weight"), spec.stack.epsilon)
+        self._norm = LayerLoader(ops, spec.stack, tensors, "", dtype).norm("norm")
         loaders = [LayerLoader(ops, spec.stack, tensors, f"layers.{i}.", dtype) for i in range(spec.stack.num_layers)]
         self._layers = [_Layer(loader, spec.conv_group_size) for loader in loaders]
 
-    def __call__(self, hidden: Tensor, attention: Attention, row_starts: Sequence[int]) -> Tensor:
-        places = torch.tensor([place for start, end in itertools.pairwise(row_starts) for place in range(end - start)])
-        places = places.to(hidden.device)
+    def __call__(self, hidden: Tensor, attention: Attention, places: Tensor) -> Tensor:
         for index, layer in enumerate(self._layers):
             hidden = layer(index, hidden, attention, places)
         return self._ops.norm(hidden, self._norm)
@@ -136,6 +134,7 @@ class DFlash2Drafter(DFlashDrafter):
 
     def _draw(self, slots: Slots, growth: Growth) -> None:
         logits, candidates = slots.logits.topk(self.spec.selector_top_k)
+        candidates = candidates.cpu()
         if self._vocabulary.token_ids is not None:
             candidates = torch.from_numpy(self._vocabulary.token_ids)[candidates]
         for _, rows in slots.steps(growth):

@@ -75,7 +75,7 @@ class DSparkDrafter(DFlashDrafter):
     def _draw(self, slots: Slots, growth: Growth) -> None:
         if not self.spec.rank:
             return super()._draw(slots, growth)
-        states = torch.zeros(len(slots.starts), self.spec.rank, dtype=torch.float32)
+        states = slots.hidden.new_zeros((len(slots.starts), self.spec.rank))
         for _, rows in slots.steps(growth):
             embedded = self._head.embedding.rows(growth.previous_tokens())
             shift, states = self._head.step(embedded, slots.hidden[rows], states[growth.previous_rows()])

@@ -1,6 +1,5 @@
 """EAGLE-3: one layer that reads the target's features beside the next token, and then its own output."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,7 +20,7 @@ from foredraft.models import configs
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target
-from foredraft.ops.protocol import Norm
+from foredraft.ops.device import put
 
 _LAYER = "layers.0."
 
@@ -67,17 +66,14 @@ class Eagle3Drafter(NextTokenDrafter):
     """Rotary positions are sequence indices, and an image's tokens keep their placeholder's embedding."""
 
     def __init__(self, checkpoint: Checkpoint, spec: Eagle3Spec, target: Target, precision: str = "auto") -> None:
-        weights, dtype = open_weights(checkpoint, spec, precision, {"midlayer.": _LAYER})
+        weights, dtype = open_weights(target.ops, checkpoint, spec, precision, {"midlayer.": _LAYER})
         self.spec = spec
         self.taps = spec.taps
         self.cache_shape = spec.stack.cache_shape(dtype)
         self._ops = ops = target.ops
         self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, dtype)
         super().__init__(self._vocabulary.token_ids)
-
-        def norm(name: str) -> Norm:
-            return Norm(weights.read(f"{name}.weight"), spec.stack.epsilon)
-
+        norm = LayerLoader(ops, spec.stack, weights.read, "", dtype).norm
         self._feature_norm = norm("input_norm") if spec.norm_before_fc else None
         self._tap_norms = [norm(f"fc_norm.{i}") for i in range(len(spec.taps))] if spec.fc_norm else []
         self._fc = ops.linear([weights.read("fc.weight")], dtype)
@@ -89,16 +85,23 @@ class Eagle3Drafter(NextTokenDrafter):
         self._down = layer.linear(MLP[2:])
 
     def _store(self, pairs: Batch, states: Tensor, cache: ModelCache) -> None:
-        qkv, slots = self._enter(pairs.tokens, states)[0], self._ops.plan_slots(pairs.slots)
-        cache.kv.layers[0].store(qkv, self.spec.rotary(pairs.indices), self._head_norms, slots)
+        qkv, _ = self._enter(self._vocabulary.embedding.rows(pairs.tokens), states)
+        rotation = put(self.spec.rotary(pairs.indices), self._ops.device)
+        cache.kv.layers[0].store(qkv, rotation, self._head_norms, self._ops.plan_slots(pairs.slots))
 
     def _step(self, pairs: Batch, states: Tensor, cache: ModelCache) -> tuple[Tensor, Tensor]:
-        attention = PagedAttention(self._ops, pairs, cache.kv, self.spec.rotary(pairs.indices), self.spec.stack.masks)
-        qkv, hidden = self._enter(pairs.tokens, states)
+        attention = PagedAttention.plan(
+            self._ops, pairs, cache.kv, self.spec.rotary(pairs.indices), self.spec.stack.masks
+        )
+        outputs = cache.replay(self._layer, self._vocabulary.embedding.rows(pairs.tokens), states, attention)
+        hidden, normed = (output[: len(states)] for output in outputs)
+        return normed if self.spec.norm_output else hidden, self._vocabulary.head(normed)
+
+    def _layer(self, embedded: Tensor, states: Tensor, attention: PagedAttention) -> list[Tensor]:
+        qkv, hidden = self._enter(embedded, states)
         hidden = self._output.add_to(hidden, attention(0, qkv, self._head_norms))
         hidden = self._down.add_to(hidden, self._gate_up(hidden))
-        normed = self._ops.norm(hidden, self._final_norm)
-        return normed if self.spec.norm_output else hidden, self._vocabulary.head(normed)
+        return [hidden, self._ops.norm(hidden, self._final_norm)]
 
     def _states(self, features: Tensor) -> Tensor:
         if self._feature_norm:
@@ -108,8 +111,8 @@ class Eagle3Drafter(NextTokenDrafter):
             features = torch.cat([self._ops.norm(part.contiguous(), norm) for part, norm in parts], dim=1)
         return self._fc(features)
 
-    def _enter(self, tokens: Sequence[int], states: Tensor) -> tuple[Tensor, Tensor]:
+    def _enter(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's [queries; keys; values], and its residual stream."""
-        embedded = self._ops.norm(self._vocabulary.embedding.rows(tokens), self._token_norm)
+        embedded = self._ops.norm(embedded, self._token_norm)
         normed = self._ops.norm(states, self._state_norm)
         return self._qkv(torch.cat([embedded, normed], dim=1)), normed if self.spec.norm_before_residual else states

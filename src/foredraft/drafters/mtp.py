@@ -9,7 +9,7 @@ from torch import Tensor
 from foredraft.batch import Batch
 from foredraft.cache.model import ModelCache
 from foredraft.drafters.next_token import NextTokenDrafter
-from foredraft.drafters.vocabulary import copy_of_head
+from foredraft.drafters.vocabulary import copy_of_head, shrinks_head
 from foredraft.errors import TensorError
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import LayerLoader
@@ -20,7 +20,7 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import MTP_PREFIX, TargetSpec
 from foredraft.models.target import Target
 from foredraft.models.weights import require_memory, tensor_names
-from foredraft.ops.quantised import bytes_per_weight, for_tables
+from foredraft.ops.device import put
 
 _INPUT_NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden")
 
@@ -48,17 +48,17 @@ class MtpDrafter(NextTokenDrafter):
         super().__init__()
         weights = target.weights
         self._shape = shape = mtp_stack(target.spec.stack).as_stored(weights, MTP_PREFIX)
-        shapes, dtype = mtp_shapes(shape), weights.dtype_for(precision)
+        shapes, dtype = mtp_shapes(shape), weights.dtype_for(precision, target.ops.more_precisions)
         try:
             weights.check(shapes, unchecked=lambda name: not name.startswith(MTP_PREFIX))
         except TensorError as error:
             raise TensorError(f"{error}, or do without the MTP head (--drafter none)") from error
-        require_memory(f"the MTP head of {target.spec.name}", shapes, dtype)
+        require_memory(f"the MTP head of {target.spec.name}", shapes, dtype, target.ops.device)
         weights.check_finite(shapes)
         self.taps = (target.spec.stack.num_layers,)
         self.cache_shape = shape.cache_shape(dtype)
         self._target = target
-        smaller = bytes_per_weight(dtype) < bytes_per_weight(for_tables(target.dtype))
+        smaller = shrinks_head(target, dtype)
         self._head = copy_of_head(target, np.arange(target.spec.vocab_size), dtype) if smaller else target.head
         loader = LayerLoader(target.ops, shape, weights.read, MTP_PREFIX, dtype)
         self._token_norm, self._state_norm = map(loader.norm, _INPUT_NORMS)
@@ -71,13 +71,16 @@ class MtpDrafter(NextTokenDrafter):
         cache.kv.layers[0].store(layer.qkv(self._enter(pairs, states)), self._rotation(pairs), layer.head_norms, slots)
 
     def _step(self, pairs: Batch, states: Tensor, cache: ModelCache) -> tuple[Tensor, Tensor]:
-        attention = PagedAttention(self._target.ops, pairs, cache.kv, self._rotation(pairs), self._shape.masks)
-        normed, _ = self._stack(self._enter(pairs, states), attention)
+        attention = PagedAttention.plan(self._target.ops, pairs, cache.kv, self._rotation(pairs), self._shape.masks)
+        normed = cache.replay(self._layer, self._enter(pairs, states), attention)[0][: len(states)]
         return normed, self._head(normed)
+
+    def _layer(self, entered: Tensor, attention: PagedAttention) -> list[Tensor]:
+        return [self._stack(entered, attention)[0]]
 
     def _enter(self, pairs: Batch, states: Tensor) -> Tensor:
         ops, (embedded, _) = self._target.ops, self._target.embed(pairs, ahead=1)
         return self._fc(torch.cat([ops.norm(embedded, self._token_norm), ops.norm(states, self._state_norm)], dim=1))
 
     def _rotation(self, pairs: Batch) -> Tensor:
-        return self._target.spec.rotary.on_axes(pairs.positions)
+        return put(self._target.spec.rotary.on_axes(pairs.positions), self._target.ops.device)

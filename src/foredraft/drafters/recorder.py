@@ -29,7 +29,9 @@ class Recorder:
         for span, (start, end) in zip(rows.spans, itertools.pairwise(rows.row_starts), strict=True):
             num_known = self._lengths[span.request_id] - span.num_cached  # a preempted request is read again
             if start + num_known < end:
-                self._states[span.request_id].append(features[start + num_known : end].to(self._dtype, copy=True))
+                self._states[span.request_id].append(
+                    features[start + num_known : end].to("cpu", self._dtype, copy=True)
+                )
                 self._lengths[span.request_id] += end - start - num_known
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:

@@ -14,7 +14,7 @@ from foredraft.drafters.trees import grow
 from foredraft.models import configs
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
-from foredraft.models.target import Target
+from foredraft.models.target import Target, require_least_memory
 from foredraft.models.tokenizer import Tokenizer
 from foredraft.sampling.sampler import Sampler
 
@@ -46,7 +46,10 @@ class SmallModelDrafter:
     max_depth = 7
 
     def __init__(self, checkpoint: Checkpoint, spec: TargetSpec, target: Target, precision: str = "auto") -> None:
+        require_least_memory(target.ops, spec, precision)
         self._model = Target(target.ops, checkpoint, spec, precision)
+        # Checking the logits would read them all back from a GPU, where damage shows in the health warning.
+        self._logits = self._model.head if target.ops.device_race else self._model.logits
         self._num_shared_tokens = min(spec.vocab_size, target.spec.vocab_size)
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self.cache_shape = self._model.cache_shape
@@ -83,7 +86,7 @@ class SmallModelDrafter:
                     spans.append(self._span(query.request_id, progress.guessed, len(query.tokens), query.pages))
             batch = Batch.of(spans)
             hidden = self._model.forward(batch, cache).hidden[[end - 1 for end in batch.row_starts[1:]]]
-            growth.extend(self._model.logits(hidden)[:, : self._num_shared_tokens].contiguous())
+            growth.extend(self._logits(hidden)[:, : self._num_shared_tokens].contiguous())
         return growth.drafts()
 
     def release(self, request_id: int) -> None:

@@ -31,7 +31,7 @@ class Trees:
 
     def __init__(self, queries: Sequence[DraftQuery], sampler: Sampler, width: int) -> None:
         self._queries = queries
-        self._sampler = sampler
+        self.sampler = sampler
         self._width = width
         self._nodes: list[list[tuple[int, int, float]]] = [[] for _ in queries]  # token, parent and chance
         self._tips = [_Tip(1.0, index, CONTEXT, (), index) for index in range(len(queries))]
@@ -48,7 +48,8 @@ class Trees:
 
     def extend(self, logits: Tensor, token_ids: Ids | None = None) -> None:
         draws = [Draw(self._queries[tip.query].rules, self._queries[tip.query].tokens, tip.path) for tip in self._tips]
-        ranked = self._sampler.rank(logits.numpy(), draws, token_ids, BRANCHES)
+        scores, token_ids = self.sampler.candidates(logits, token_ids)
+        ranked = self.sampler.rank(scores, draws, token_ids, BRANCHES)
         children: dict[int, list[_Tip]] = {}
         for row, (tip, tokens, chances) in enumerate(zip(self._tips, *ranked, strict=True)):
             query, nodes = self._queries[tip.query], self._nodes[tip.query]

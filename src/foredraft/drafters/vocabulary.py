@@ -10,8 +10,8 @@ from foredraft.errors import DrafterMismatchError, TensorError
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
 from foredraft.models.weights import Weights, require_memory
-from foredraft.ops.protocol import Ids, Linear
-from foredraft.ops.quantised import bytes_per_weight, converted, depth_of, for_tables
+from foredraft.ops.protocol import Ids, Linear, Ops
+from foredraft.ops.quantised import FP8, bytes_per_weight, converted, depth_of, for_tables
 
 TOKEN_OFFSETS = "d2t"
 
@@ -23,14 +23,14 @@ _UNUSED = ("t2d", "verifier_lm_head.", "verifier_norm.", "confidence_head.proj."
 
 
 def open_weights(
-    checkpoint: Checkpoint, spec: FeatureSpec, precision: str, renamed: Mapping[str, str] | None = None
+    ops: Ops, checkpoint: Checkpoint, spec: FeatureSpec, precision: str, renamed: Mapping[str, str] | None = None
 ) -> tuple[Weights, torch.dtype]:
     weights = Weights(checkpoint, renamed)
     rows = {EMBEDDING: spec.vocab_size, HEAD: spec.draft_vocab_size}
     shapes = spec.tensor_shapes() | {name: (n, spec.stack.hidden_size) for name, n in rows.items() if name in weights}
     weights.check(shapes, unchecked=lambda name: name == TOKEN_OFFSETS or name.startswith(_UNUSED))
-    dtype = weights.dtype_for(precision)
-    require_memory(checkpoint.name, shapes, dtype)
+    dtype = weights.dtype_for(precision, ops.more_precisions)
+    require_memory(checkpoint.name, shapes, dtype, ops.device)
     weights.check_finite(shapes)
     return weights, dtype
 
@@ -46,19 +46,23 @@ class DraftVocabulary:
         self.token_ids = draft_token_ids(name, spec, weights)  # of the head's rows; None for the whole vocabulary
         if HEAD in weights:
             self.head = ops.linear([weights.read(HEAD)], dtype)
-        elif self.token_ids is not None or bytes_per_weight(dtype) < bytes_per_weight(for_tables(target.dtype)):
+        elif self.token_ids is not None or shrinks_head(target, dtype):
             ids = np.arange(spec.vocab_size) if self.token_ids is None else self.token_ids
             self.head = copy_of_head(target, ids, dtype)
         else:
             self.head = target.head
 
 
+def shrinks_head(target: Target, dtype: torch.dtype) -> bool:
+    return dtype != FP8 and bytes_per_weight(dtype) < bytes_per_weight(for_tables(target.dtype))
+
+
 def copy_of_head(target: Target, ids: Ids, dtype: torch.dtype) -> Linear:
     """The drafter's own, so that it can be smaller than the target's without changing the output."""
     chunks = np.array_split(ids, -(-len(ids) // _ROWS_AT_ONCE))
-    rows = torch.cat([converted(target.head.rows(chunk.tolist()), dtype) for chunk in chunks])
+    rows = torch.cat([converted(target.head.rows(chunk.tolist()).cpu(), dtype) for chunk in chunks])
     if depth_of(rows) != target.spec.stack.hidden_size:  # padded to whole groups, which only the backend may do
-        rows = target.head.rows(ids.tolist())
+        rows = target.head.rows(ids.tolist()).cpu()
     return target.ops.linear([rows], dtype)
 
 

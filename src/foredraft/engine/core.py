@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -18,13 +19,14 @@ from foredraft.engine.request_memory import RequestMemory
 from foredraft.engine.scheduler import Scheduler, Work
 from foredraft.engine.stopwatch import Stopwatch
 from foredraft.engine.text import ReplyText
-from foredraft.errors import OptionError
+from foredraft.errors import OptionError, RankError
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
 from foredraft.ops.protocol import Floats
 from foredraft.request import Request, SamplingParams
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.logprobs import logprobs_of
+from foredraft.sampling.readback import read_back
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk, verify
 from foredraft.timeline import TEXT_ONLY, Timeline
@@ -43,8 +45,10 @@ class Engine:
         self.limits = limits
         self.clock: Callable[[], float] = time.perf_counter  # times the replies
         self.sampler = Sampler(target.ops, target.spec.vocab_size, coupled=coupled)
-        shapes = target.cache_shape, *(drafter.cache_shape for drafter in drafters)
-        self.cache, *draft_caches = (ModelCache(target.ops, s, limits.num_pages, limits.max_num_seqs) for s in shapes)
+        self.cache = target.new_cache(limits.num_pages, limits.max_num_seqs)
+        draft_caches = [
+            ModelCache(target.ops, each.cache_shape, limits.num_pages, limits.max_num_seqs) for each in drafters
+        ]
         self.drafting = Drafting(drafters, draft_caches, self.sampler, limits)
         self.stopwatch = Stopwatch()
         self._memory = RequestMemory(self.cache, self.drafting, limits)
@@ -89,7 +93,8 @@ class Engine:
     def release(self, reply: Reply) -> None:
         """Drop a request, finished or not, and free what it holds."""
         if self._replies.pop(reply.request.id, None):
-            self.scheduler.remove(reply.request)
+            with suppress(RankError):  # nothing is left to free, and the next step says so
+                self.scheduler.remove(reply.request)
 
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that it finished."""
@@ -111,7 +116,7 @@ class Engine:
             walks, rows = _plan_walks(replies, proposal.drafts, batch)
             lap("python")
             output = self.target.forward(batch, self.cache, self.drafting.taps(replies))
-            logits = self.target.logits(select(output.hidden, rows)).numpy() if rows else _NO_LOGITS
+            logits = self._read(select(output.hidden, rows), [walk for walk in walks if walk]) if rows else _NO_LOGITS
             lap("target")
             repeatable = False
             verify(self.sampler, logits, [walk for walk in walks if walk])
@@ -139,6 +144,13 @@ class Engine:
             self.release(reply)
         self.stopwatch.stop(len(batch.tokens) if decoding else None, sum(span.num_cached for span in batch.spans))
         return finished
+
+    def _read(self, hidden: Tensor, walks: Sequence[Walk]) -> Floats:
+        logits, peak = read_back(
+            self.target.head(hidden), walks, self.target.ops.device_race, coupled=self.sampler.coupled
+        )
+        self.target.check_peak(peak)
+        return logits
 
     def _score_prompt(self, reply: Reply, hidden: Tensor) -> None:
         request, scored = reply.request, reply.prompt_logprobs
@@ -168,7 +180,9 @@ def _plan_walks(replies: Sequence[Reply], drafts: Sequence[Draft], batch: Batch)
         if span.num_cached + span.num_certain < len(reply.request.tokens):
             walks.append(None)
         else:
-            walks.append(Walk(reply.rules, reply.request.tokens, draft, first_row=len(rows)))
+            walks.append(
+                Walk(reply.rules, reply.request.tokens, draft, len(rows), reply.extras.num_logprobs is not None)
+            )
             rows += range(end - len(draft.tokens) - 1, end)
     return walks, rows
 

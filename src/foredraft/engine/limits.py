@@ -4,19 +4,24 @@ import bisect
 import logging
 from dataclasses import dataclass
 
+import torch
+
 from foredraft.batch import PAGE_SIZE, pages_for
 from foredraft.cache.kv import CacheShape, Footprint
 from foredraft.cache.prefix import KEPT_DRAFT_TOKENS
 from foredraft.config import EngineConfig
 from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
-from foredraft.memory import available_bytes, format_bytes
+from foredraft.memory import format_bytes
 from foredraft.models.spec import TargetSpec
 from foredraft.models.weights import weight_bytes
+from foredraft.ops.device import HOST, free_bytes
 from foredraft.request import SamplingParams
 
 _log = logging.getLogger(__name__)
 
 _CACHE_SHARE_OF_FREE_MEMORY = 0.6
+_CACHE_SHARE_OF_A_GPU = 0.8  # the rest is for activations, logits and graphs
+_COPIES_SHARE_OF_A_GPU = 0.1  # for the prefix cache's recurrent states, which lie outside the pool
 _PREFIX_SHARE_OF_WEIGHTS = 0.25
 _LEAST_PREFIX_BYTES = 192_000_000
 
@@ -42,14 +47,20 @@ class Limits:
         drafter: Footprint,
         draft_tokens: int,
         cache_share: float,
+        device: torch.device = HOST,
     ) -> "Limits":
-        """Call it with the weights loaded."""
-        length = wanted_length(config, spec)
-        free = available_bytes()
-        budget = int(cache_share * (config.kv_cache_memory_bytes or free * _CACHE_SHARE_OF_FREE_MEMORY))
+        """Call it with the weights loaded. The sizes are one rank's, and ranks on CPUs share the free memory."""
+        length, on_host = wanted_length(config, spec), device == HOST
+        free = free_bytes(device) // (config.tensor_parallel_size if on_host else 1)
+        share = (
+            _CACHE_SHARE_OF_FREE_MEMORY
+            if on_host
+            else _CACHE_SHARE_OF_A_GPU - _COPIES_SHARE_OF_A_GPU * bool(target.recurrent)
+        )
+        budget = int(cache_share * (config.kv_cache_memory_bytes or free * share))
         seat_bytes, seats = target.seat_bytes + drafter.seat_bytes, config.max_num_seqs
-        most_draft_pages = seats * pages_for(length)
-        if drafter.window:  # the pages behind its window go back to the system
+        most_draft_pages = seats * pages_for(length) if on_host else budget
+        if drafter.window and on_host:  # the pages behind its window go back to the system
             for_sharing = 0 if config.prefix_cache_bytes == 0 else drafter.window + KEPT_DRAFT_TOKENS
             most_draft_pages = seats * (pages_for(drafter.window + for_sharing + config.max_num_batched_tokens) + 2)
 
@@ -62,6 +73,8 @@ class Limits:
                 seats, seat_bytes, budget, min(context_bytes, budget if config.max_model_len else budget // 2)
             )
         prefix_bytes = config.prefix_cache_bytes
+        if prefix_bytes is None and not on_host:  # the pool is taken whole, so idle pages cost nothing
+            prefix_bytes = min(budget, int(cache_share * free * _COPIES_SHARE_OF_A_GPU)) if seat_bytes else budget
         if prefix_bytes is None:
             model_bytes = weight_bytes(spec.tensor_shapes(own_head=False), target.dtype)
             prefix_bytes = min(budget, max(_LEAST_PREFIX_BYTES, int(model_bytes * _PREFIX_SHARE_OF_WEIGHTS)))

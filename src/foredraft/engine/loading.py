@@ -14,12 +14,15 @@ from foredraft.drafters.selection import Selected, select_drafters
 from foredraft.engine.core import Engine
 from foredraft.engine.limits import Limits, wanted_length
 from foredraft.engine.probe import Probe
+from foredraft.layers.slices import check_divisible
 from foredraft.memory import trim_heap
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target, require_least_memory
 from foredraft.models.tokenizer import Tokenizer
+from foredraft.models.weights import Weights
 from foredraft.ops import create_ops
+from foredraft.ranks.leader import Leader
 
 _LAYOUT_PROBE_PROMPTS = 4
 _LAYOUT_PROBE_TOKENS = 48
@@ -43,7 +46,9 @@ class Loaded:
     def limits(self, cache_share: float = 1) -> Limits:
         target = self.target.cache_shape
         drafters = Footprint.of(drafter.cache_shape for drafter in self.drafters)
-        limits = Limits.settle(self.config, self.target.spec, target, drafters, self.draft_tokens, cache_share)
+        limits = Limits.settle(
+            self.config, self.target.spec, target, drafters, self.draft_tokens, cache_share, self.target.ops.device
+        )
         return replace(limits, planned=self.planned)
 
     def engine(self, cache_share: float = 1) -> Engine:
@@ -77,7 +82,9 @@ class Loaded:
         def probe() -> Probe:
             sizes = _LAYOUT_PROBE_PROMPTS, _LAYOUT_PROBE_TOKENS
             # The probe's engine is gone before the user's is made, so the user's sizes need not bind it.
-            own = EngineConfig(max_model_len=min(_LAYOUT_PROBE_CONTEXT, self.target.spec.context_length))
+            own = EngineConfig(
+                max_model_len=min(_LAYOUT_PROBE_CONTEXT, self.target.spec.context_length), prefix_cache_bytes=0
+            )
             return Probe(self.target, self.tokenizer, replace(self, config=own).limits(), features.spec.taps, *sizes)
 
         def score(layout: str) -> float:
@@ -96,17 +103,26 @@ def load(config: EngineConfig) -> Loaded:
 def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded, list[Selected]]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
     if config.threads is not None:
-        torch.set_num_threads(config.threads)  # PyTorch and the kernels share one pool
-    threads = torch.get_num_threads()
-    ops = create_ops(config.backend, threads)
-    checkpoint = Checkpoint(config.model)
+        torch.set_num_threads(config.threads // config.tensor_parallel_size)  # PyTorch and the kernels share one pool
+    size, checkpoint = config.tensor_parallel_size, Checkpoint(config.model)
+    threads = config.threads or torch.get_num_threads()
     spec = TargetSpec.read(checkpoint)
     wanted_length(config, spec)
-    require_least_memory(spec, config.weights)
+    check_divisible(spec.name, spec.stack, size)
+    ops = create_ops(config.backend, max(1, threads // size), 0, size)
+    require_least_memory(ops, spec, config.weights, size)
     selection = select_drafters(config, checkpoint, spec, or_lookup=or_lookup)
-    target = Target(ops, checkpoint, spec, config.weights)
-    loaded = Loaded(
-        config, target, Tokenizer(checkpoint, vision=spec.vision is not None), threads, planned=config.planned
-    )
+    tokenizer = Tokenizer(checkpoint, vision=spec.vision is not None)
+    if size == 1:
+        target = Target(ops, checkpoint, spec, config.weights)
+    else:
+        Weights(checkpoint)  # one download, and not one for each rank
+        group = Leader(size, "foredraft.engine.rank", (config, max(1, threads // size)))
+        try:
+            target = Target(ops, checkpoint, spec, config.weights, group)
+            group.gather(ops.device, target.mirrored)
+        except BaseException:
+            group.close()
+            raise
     trim_heap()
-    return loaded, selection
+    return Loaded(config, target, tokenizer, threads, planned=config.planned), selection

@@ -20,6 +20,7 @@ from foredraft.errors import CheckpointError, OptionError, PromptError
 from foredraft.loops import loop_start
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
+from foredraft.ops.device import put
 from foredraft.request import SamplingParams
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
@@ -119,7 +120,9 @@ class Probe:
                     spans.append(Span(id, each.tokens[first:anchor], chain_parents(anchor - first), first, pages[id]))
                     states.append(each.states[first:anchor, columns].flatten(1))
                     queries.append(DraftQuery(id, each.tokens[: anchor + 1], pages[id], draft_tokens, rules))
-            drafter.observe(Batch.of(spans), torch.cat(states) if columns else None, cache)
+            drafter.observe(
+                Batch.of(spans), put(torch.cat(states), self._target.ops.device) if columns else None, cache
+            )
             for query, draft in zip(queries, drafter.propose(queries, cache, sampler), strict=True):
                 num_right = num_matching(draft.tokens, transcripts[query.request_id].tokens[len(query.tokens) :])
                 counts[query.request_id].append(num_right if draft.tokens else None)

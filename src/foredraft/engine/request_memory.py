@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-from torch import Tensor
-
 from foredraft.cache.kv import Footprint
-from foredraft.cache.model import ModelCache
+from foredraft.cache.model import ModelCache, Snapshot
 from foredraft.cache.prefix import PrefixCache, PrefixRules
-from foredraft.cache.recurrent import RecurrentStates
 from foredraft.engine.drafting import Drafting
 from foredraft.engine.limits import Limits
 from foredraft.request import Request
@@ -32,32 +29,32 @@ class RequestMemory:
 
     def restore(self, request: Request, states: object) -> None:
         if states:
-            for recurrent, copies in zip(self._recurrent(request), cast(list[list[Tensor]], states), strict=True):
-                recurrent.restore(request.id, copies, request.num_cached)
+            for cache, snapshot in zip(self._recurrent(request), cast(list[Snapshot], states), strict=True):
+                cache.restore(request.id, snapshot, request.num_cached)
 
     def settle(self, request: Request, earlier_length: int) -> None:
         """After a step has committed the request's rows."""
         self.pages.publish(request)
         if request.num_cached in request.pauses:
-            all_states = self._recurrent(request)
-            if all(states.lengths.get(request.id) == request.num_cached for states in all_states):  # a drafter may lag
-                copies = [[part.clone() for part in states.of_request(request.id)] for states in all_states]
-                self.pages.keep_states(request, copies)
+            caches = self._recurrent(request)
+            lengths = {cache.recurrent.lengths.get(request.id) for cache in caches if cache.recurrent}
+            if lengths <= {request.num_cached}:  # a drafter may lag
+                self.pages.keep_states(request, [cache.snapshot(request.id) for cache in caches])
         stale = range(*map(self.pages.rules.num_stale_pages, (earlier_length, request.num_cached)))
         if stale and request.speculate:
             _discard(self._drafts, self.pages.retire_drafts(request, stale))
 
     def forget(self, request: Request) -> None:
-        for states in self._recurrent(request):
-            states.release(request.id)
+        for cache in self._recurrent(request):
+            cache.release(request.id)
         if request.speculate:
             self._drafting.release(request.id)
 
-    def _recurrent(self, request: Request) -> list[RecurrentStates]:
+    def _recurrent(self, request: Request) -> list[ModelCache]:
         caches = (self._target, *self._drafts) if request.speculate else (self._target,)
-        return [cache.recurrent for cache in caches if cache.recurrent]
+        return [cache for cache in caches if cache.recurrent]
 
 
 def _discard(caches: Sequence[ModelCache], pages: Sequence[int]) -> None:
     for cache in caches:
-        cache.kv.discard(pages)
+        cache.discard(pages)

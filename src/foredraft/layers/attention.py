@@ -1,13 +1,15 @@
 """Attention over the paged cache, planned once for a pass and run in every layer."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 from torch import Tensor
 
 from foredraft.batch import Batch
 from foredraft.cache.kv import KVCache
 from foredraft.layers.shapes import Mask
+from foredraft.ops.device import put
 from foredraft.ops.protocol import HeadNorms, Ops
 
 
@@ -16,17 +18,25 @@ class Attention(Protocol):
         """From a layer's unrotated [queries; keys; values] rows to its attended heads."""
 
 
+@dataclass
 class PagedAttention:
-    def __init__(self, ops: Ops, batch: Batch, cache: KVCache, rotation: Tensor, masks: Sequence[Mask]) -> None:
-        views = {mask: ops.plan_views(batch.visibility(causal=mask.causal, window=mask.window)) for mask in set(masks)}
-        self._views = [views[mask] for mask in masks]
-        self._slots = ops.plan_slots(batch.slots)
-        self._layers = cache.layers
-        self._rotation = rotation
-        self._attended: Tensor | None = None
+    cache: KVCache
+    rotation: Tensor
+    slots: object
+    views: list[object]  # for each kind of mask
+    kinds: tuple[int, ...]  # by layer
+    _attended: Tensor | None = None
+
+    @classmethod
+    def plan(cls, ops: Ops, batch: Batch, cache: KVCache, rotation: Tensor, masks: Sequence[Mask]) -> Self:
+        kinds = {mask: kind for kind, mask in enumerate(dict.fromkeys(masks))}
+        views = [ops.plan_views(batch.visibility(causal=mask.causal, window=mask.window)) for mask in kinds]
+        return cls(
+            cache, put(rotation, ops.device), ops.plan_slots(batch.slots), views, tuple(map(kinds.__getitem__, masks))
+        )
 
     def __call__(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
-        cache = self._layers[layer]
-        cache.store(qkv, self._rotation, norms, self._slots)
-        self._attended = cache.attend(qkv, self._views[layer], self._attended)
+        cache = self.cache.layers[layer]
+        cache.store(qkv, self.rotation, norms, self.slots)
+        self._attended = cache.attend(qkv, self.views[self.kinds[layer]], self._attended)
         return self._attended

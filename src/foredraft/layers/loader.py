@@ -39,13 +39,17 @@ class LayerLoader:
         )
 
     def norm(self, name: str) -> Norm:
-        weight = self.tensor(f"{name}.weight")
+        weight = self.numbers(f"{name}.weight")
         return Norm(1 + weight if self.shape.centred_norms else weight, self.shape.epsilon)
 
     def head_norms(self) -> HeadNorms | None:
         if not self.shape.head_norms:
             return None
         return HeadNorms(self.norm("self_attn.q_norm").weight, self.norm("self_attn.k_norm").weight, self.shape.epsilon)
+
+    def numbers(self, name: str) -> Tensor:
+        """A small tensor that is used as it is: in float32, on the device."""
+        return self.tensor(name).to(self.ops.device, torch.float32, copy=True)
 
     def tensor(self, name: str) -> Tensor:
         tensor, size = self.tensors(self.prefix + name.replace(QUERY_GATE, "self_attn.q_proj")), self.shape.head_size

@@ -33,14 +33,14 @@ class SelfAttention:
         self._gate = loader.linear([QUERY_GATE], norm=_NORM) if loader.shape.gated_attention else None
         self._output = loader.linear(ATTENTION[3:])
 
-    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+    def __call__(self, hidden: Tensor, residual: Tensor, context: Context) -> Tensor:
         buffers = context.buffers
         qkv = buffers["qkv"] = self.qkv(hidden, buffers["qkv"])
         attended = context.attention(self._cache_layer, qkv, self.head_norms)
         if self._gate:
             gates = buffers["gates"] = self._gate(hidden, buffers["gates"])
             attended = self._ops.gate(attended, gates)
-        return self._output.add_to(hidden, attended)
+        return self._output.add_to(residual, attended)
 
 
 class GatedDelta:
@@ -48,17 +48,17 @@ class GatedDelta:
         self._cache_layer = cache_layer
         self._project = loader.linear(DELTA_INPUTS, norm=_NORM)
         self._output = loader.linear(["linear_attn.out_proj"])
-        convolution = loader.tensor("linear_attn.conv1d.weight")[:, 0].T
+        convolution = loader.numbers("linear_attn.conv1d.weight")[:, 0].T
         weights = DeltaWeights(
             shape=shape,
-            convolution=torch.empty(convolution.shape).copy_(convolution),
-            decay_rates=loader.tensor("linear_attn.A_log").exp(),
-            decay_bias=loader.tensor("linear_attn.dt_bias"),
-            norm=Norm(loader.tensor("linear_attn.norm.weight"), loader.shape.epsilon),  # never 1 + weight
+            convolution=convolution.clone(memory_format=torch.contiguous_format),
+            decay_rates=loader.numbers("linear_attn.A_log").exp(),
+            decay_bias=loader.numbers("linear_attn.dt_bias"),
+            norm=Norm(loader.numbers("linear_attn.norm.weight"), loader.shape.epsilon),  # never 1 + weight
         )
         self._rule = loader.ops.delta_rule(weights)
 
-    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+    def __call__(self, hidden: Tensor, residual: Tensor, context: Context) -> Tensor:
         assert context.recurrence is not None, "a hybrid's cache has recurrent states"
         projected = context.buffers["projected"] = self._project(hidden, context.buffers["projected"])
-        return self._output.add_to(hidden, context.recurrence(self._cache_layer, self._rule, projected))
+        return self._output.add_to(residual, context.recurrence(self._cache_layer, self._rule, projected))

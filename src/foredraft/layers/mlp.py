@@ -19,9 +19,9 @@ class Mlp:
         self._gate_up = loader.linear(MLP[:2], norm=_NORM, gated=True)
         self._down = loader.linear(MLP[2:])
 
-    def __call__(self, hidden: Tensor, buffers: Buffers) -> Tensor:
+    def __call__(self, hidden: Tensor, residual: Tensor, buffers: Buffers) -> Tensor:
         activated = buffers["activated"] = self._gate_up(hidden, buffers["activated"])
-        return self._down.add_to(hidden, activated)
+        return self._down.add_to(residual, activated)
 
 
 class Mixture:
@@ -32,10 +32,10 @@ class Mixture:
         self._experts = loader.ops.experts(_expert_source(loader, shape), shape.routing, loader.dtype)
         self._shared = _SharedExpert(loader) if shape.shared_size else None
 
-    def __call__(self, hidden: Tensor, buffers: Buffers) -> Tensor:
+    def __call__(self, hidden: Tensor, residual: Tensor, buffers: Buffers) -> Tensor:
         normed = self._ops.norm(hidden, self._norm)
         scores = buffers["scores"] = self._router(normed, buffers["scores"])
-        hidden = self._experts.add_to(hidden, normed, scores)
+        hidden = self._experts.add_to(residual, normed, scores)
         return self._shared.add_to(hidden, normed, buffers) if self._shared else hidden
 
 

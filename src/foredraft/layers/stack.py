@@ -14,7 +14,9 @@ from foredraft.layers.loader import LayerLoader, TensorSource
 from foredraft.layers.mixers import Context, GatedDelta, SelfAttention
 from foredraft.layers.mlp import Mixture, Mlp
 from foredraft.layers.shapes import StackShape
+from foredraft.layers.slices import sliced_shape, sliced_tensors
 from foredraft.ops.protocol import Ops
+from foredraft.ranks.group import ALONE, Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +28,13 @@ class Addends:
 
 
 class Stack:
-    def __init__(self, ops: Ops, shape: StackShape, tensors: TensorSource, prefix: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, ops: Ops, shape: StackShape, tensors: TensorSource, prefix: str, dtype: torch.dtype, group: Group = ALONE
+    ) -> None:
+        """`shape` and `tensors` are the whole stack's, of which it takes its rank's slice."""
+        shape, tensors = sliced_shape(shape, group.size), sliced_tensors(tensors, shape, group)
         self._ops = ops
+        self._group = group
         self.mixers: list[SelfAttention | GatedDelta] = []
         self._mlps: list[Mlp | Mixture] = []
         attention_layers, recurrent_layers = itertools.count(), itertools.count()
@@ -55,12 +62,13 @@ class Stack:
 
         Tap j is the residual stream that enters layer j. The tap past the last layer is the normed output.
         """
-        tapped = {}
+        tapped, total, leads = {}, self._group.sum, self._group.rank == 0  # the stream enters a sum once
         context = Context(attention, recurrence, defaultdict(lambda: None))
         for index, (mixer, mlp) in enumerate(zip(self.mixers, self._mlps, strict=True)):
             if index in taps:
                 tapped[index] = hidden.clone()
-            hidden = mlp(mixer(hidden, context), context.buffers)
+            hidden = total(mixer(hidden, hidden if leads else torch.zeros_like(hidden), context))
+            hidden = total(mlp(hidden, hidden if leads else torch.zeros_like(hidden), context.buffers))
             if addends and index < addends.states.shape[1]:
                 hidden[addends.rows] += addends.states[:, index]
         normed = tapped[len(self.mixers)] = self._ops.norm(hidden, self._norm)

@@ -18,6 +18,8 @@ from foredraft.ops.protocol import Routing
 Config = Any
 """A transformers config, whose attributes differ by architecture."""
 
+USABLE_WEIGHTS = "use weights in bf16, fp16, fp32 or block-scaled FP8"
+
 # "dynamic" and "longrope" are missing: they change the frequencies of cached keys as a sequence grows.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
@@ -44,9 +46,7 @@ def reading_config(name: str) -> Iterator[None]:
 
 def parse_config(model_type: str, fields: Mapping[str, Any]) -> Config:
     """Fill in the architecture's defaults, and refuse what would change the mathematics."""
-    if quantisation := fields.get("quantization_config") or fields.get("quantization"):
-        method = quantisation.get("quant_method", "unnamed")
-        raise CheckpointError(f"the quantisation {method!r} is not supported; use bf16, fp16 or fp32 weights")
+    fp8_block(fields)
     # A nested config may leave out what equals its defaults, and the tensors' shapes will tell if that was wrong.
     nested = fields.get("text_config")
     for key in _SIZES:
@@ -59,6 +59,23 @@ def parse_config(model_type: str, fields: Mapping[str, Any]) -> Config:
         raise CheckpointError(f"hidden_act {text.hidden_act!r} is not supported, only silu")
     positive("max_position_embeddings", text.max_position_embeddings)
     return config
+
+
+def fp8_block(fields: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the checkpoint is in FP8. Any other quantisation is refused."""
+    configs = fields, fields.get("text_config") or {}
+    found = (config.get(key) for config in configs for key in ("quantization_config", "quantization"))
+    if not (quantisation := next(filter(None, found), None)):
+        return None
+    method, block = quantisation.get("quant_method", "unnamed"), quantisation.get("weight_block_size")
+    if method != "fp8":
+        raise CheckpointError(f"the quantisation {method!r} is not supported; {USABLE_WEIGHTS}")
+    for key in ("fmt", "store_dtype"):
+        if (kind := quantisation.get(key)) not in (None, "e4m3", "fp8"):
+            raise CheckpointError(f"the quantisation 'fp8' with the {key} {kind!r} is not supported; {USABLE_WEIGHTS}")
+    if not isinstance(block, list) or len(block) != 2:
+        raise CheckpointError(f"the quantisation 'fp8' needs two numbers as its weight_block_size; {USABLE_WEIGHTS}")
+    return positive("weight_block_size", block[0]), positive("weight_block_size", block[1])
 
 
 def positive(key: str, value: object) -> int:

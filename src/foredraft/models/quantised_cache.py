@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
@@ -13,18 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from foredraft.files import replacing
+from foredraft.files import cache_folder, replacing
 from foredraft.layers.loader import ROUTERS
 from foredraft.models.weights import QUANTISED_MARK, Weights
 from foredraft.ops import quantised
 
 _log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    if own := os.environ.get("FOREDRAFT_CACHE"):
-        return Path(own)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "foredraft"
 
 
 class QuantisedCache:
@@ -41,16 +34,18 @@ class QuantisedCache:
         tensor = self._weights.read(name)
         is_router = name.removesuffix(".weight").endswith(ROUTERS)
         # A padded row would lose its true length, so such a matrix is left for the backend to quantise.
-        if dtype not in quantised.BITS or tensor.ndim < 2 or tensor.shape[-1] % quantised.GROUP_SIZE or is_router:
+        if dtype not in quantised.BITS or tensor.ndim < 2 or is_router:
             return tensor
-        if not tensor.is_floating_point():
+        if (depth := quantised.depth_of(tensor)) % quantised.GROUP_SIZE or quantised.precision_of(
+            tensor
+        ) in quantised.BITS:
             return tensor
         path = self._folder / f"int{quantised.BITS[dtype]}" / f"{quote(name, safe='')}.safetensors"
         try:
             with safe_open(path, framework="pt") as file:
                 stored: Tensor = file.get_tensor("matrix")
                 fits = quantised.precision_of(stored) == dtype and stored.shape[:-1] == tensor.shape[:-1]
-                if fits and quantised.depth_of(stored) == tensor.shape[-1] and file.metadata() == _metadata(stored):
+                if fits and quantised.depth_of(stored) == depth and file.metadata() == _metadata(stored):
                     return stored
         except (OSError, SafetensorError, IndexError):
             pass

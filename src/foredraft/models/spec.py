@@ -30,6 +30,7 @@ class TargetSpec:
     context_length: int
     tied: bool
     vision: VisionFamily | None
+    is_fp8: bool = False
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TargetSpec":
@@ -47,6 +48,7 @@ class TargetSpec:
                 configs.context_length(text),
                 config.tie_word_embeddings,
                 architecture.vision(config) if architecture.vision else None,
+                configs.fp8_block(checkpoint.config) is not None,
             )
 
     @property

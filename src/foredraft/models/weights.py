@@ -1,7 +1,7 @@
 """Reading safetensors files, sharded or not, against the shapes that a config promises."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from foredraft.errors import CheckpointError, InsufficientMemoryError, TensorError
 from foredraft.layers.shapes import Shapes
-from foredraft.memory import available_bytes, format_bytes
+from foredraft.memory import format_bytes
+from foredraft.models import configs
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.ops import quantised
+from foredraft.ops.device import HOST, free_bytes
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8, "int4": quantised.INT4}
 WEIGHTS_FILE = "model.safetensors"
@@ -23,6 +25,8 @@ QUANTISED_MARK = {"foredraft.quantised": "1"}
 
 _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+_FP8 = "F8_E4M3"
+_FP8_SCALES = "_scale_inv"  # after its matrix's name
 _OUR_INT8 = "int8 in groups"
 _INT8_GROUP_BYTES = quantised.group_bytes(torch.int8)
 
@@ -33,6 +37,14 @@ class _Entry:
     stored_name: str
     shape: tuple[int, ...]
     kind: str
+
+    def read(self) -> Tensor:
+        try:
+            with safe_open(self.path, framework="pt") as file:
+                tensor: Tensor = file.get_tensor(self.stored_name)
+        except (SafetensorError, OSError) as error:  # a vision tower is read long after the files were checked
+            raise CheckpointError(f"{self.path} can no longer be read ({error}); load the model again") from error
+        return tensor
 
 
 class Weights:
@@ -53,6 +65,10 @@ class Weights:
                         self._entries[_rename(name, renamed or {})] = _Entry(path, name, shape, kind)
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is cut off or damaged ({error}); download it again") from error
+        with configs.reading_config(checkpoint.name):
+            self._block = configs.fp8_block(checkpoint.config)
+        scaled = [name for name, entry in self._entries.items() if entry.kind == _FP8 and self._block]
+        self._scales = {name: self._scales_of(name) for name in scaled}
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -66,9 +82,9 @@ class Weights:
             entry = self._entries.get(name)
             if entry is None:
                 raise TensorError(f"{self._name} lacks the tensor {name}; use a complete, unquantised checkpoint")
-            if entry.kind not in (*_FLOAT_TYPES, _OUR_INT8):
+            if entry.kind not in (*_FLOAT_TYPES, _OUR_INT8) and name not in self._scales:
                 raise TensorError(
-                    f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; use bf16, fp16 or fp32"
+                    f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; {configs.USABLE_WEIGHTS}"
                 )
             if entry.shape != shape:
                 raise TensorError(
@@ -85,29 +101,44 @@ class Weights:
         """For a drafter. A target's damage shows in its logits, but verification would hide a drafter's."""
         for name in names:
             tensor = self.read(name)
-            numbers = tensor if tensor.is_floating_point() else quantised.values_and_scales(tensor)[1]
+            is_int8 = tensor.dtype == torch.int8
+            numbers = quantised.values_and_scales(tensor)[1] if is_int8 else quantised.converted(tensor, torch.float32)
             if not torch.stack(numbers.aminmax()).isfinite().all():
                 raise TensorError(f"{self._name} has numbers that are not finite in {name}; download it again")
 
-    def dtype_for(self, precision: str) -> torch.dtype:
-        """`auto` rounds nothing: it gives bf16 only if every matrix is stored so, and widens fp16 to fp32."""
+    def dtype_for(self, precision: str, more_precisions: Collection[torch.dtype] = ()) -> torch.dtype:
+        """`auto` keeps what is stored. A backend that cannot keep them widens fp16 to fp32, and FP8 to bf16."""
         if precision != "auto":
             return PRECISIONS[precision]
         kinds = {entry.kind for entry in self._entries.values() if len(entry.shape) >= 2 and min(entry.shape) > 1}
-        return torch.int8 if _OUR_INT8 in kinds else torch.bfloat16 if kinds <= {"BF16"} else torch.float32
+        if _OUR_INT8 in kinds:
+            return torch.int8
+        if _FP8 in kinds:
+            return quantised.FP8 if quantised.FP8 in more_precisions else torch.bfloat16
+        if kinds == {"F16"} and torch.float16 in more_precisions:
+            return torch.float16
+        return torch.bfloat16 if kinds <= {"BF16"} else torch.float32
 
     def read(self, name: str) -> Tensor:
-        """Matrices come as stored, mapped from the file; vectors as float32 copies.
+        """Matrices come mapped from the file, or in a layout of `ops.quantised`; vectors as float32 copies.
 
         The file is opened anew each time, so that a matrix stops being resident as soon as it is dropped.
         """
-        entry = self._entries[name]
-        try:
-            with safe_open(entry.path, framework="pt") as file:
-                tensor: Tensor = file.get_tensor(entry.stored_name)
-        except (SafetensorError, OSError) as error:  # a vision tower is read long after the files were checked
-            raise CheckpointError(f"{entry.path} can no longer be read ({error}); load the model again") from error
+        tensor = self._entries[name].read()
+        if name in self._scales and self._block:
+            return quantised.from_blocks(tensor, self._scales[name].read(), self._block)
         return tensor.to(torch.float32, copy=True) if tensor.ndim == 1 and tensor.is_floating_point() else tensor
+
+    def _scales_of(self, name: str) -> _Entry:
+        assert self._block is not None
+        shape, scales = self._entries[name].shape, self._entries.pop(name + _FP8_SCALES, None)
+        blocks = (*shape[:-2], *(-(-size // block) for size, block in zip(shape[-2:], self._block, strict=False)))
+        if scales is None or len(shape) < 2 or scales.shape != blocks or scales.kind not in _FLOAT_TYPES:
+            raise TensorError(
+                f"{self._name} stores {name} as FP8, so it needs {name}{_FP8_SCALES} in floating point, of shape "
+                f"{list(blocks)}; use a complete checkpoint, with the weight_block_size that belongs to it"
+            )
+        return scales
 
 
 def tensor_names(checkpoint: Checkpoint) -> Iterable[str]:
@@ -123,13 +154,17 @@ def weight_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
     return round(sum(map(math.prod, shapes.values())) * quantised.bytes_per_weight(dtype))
 
 
-def require_memory(name: str, shapes: Shapes, dtype: torch.dtype) -> None:
-    needed, available = weight_bytes(shapes, dtype), available_bytes()
+def require_memory(
+    name: str, shapes: Shapes, dtype: torch.dtype, device: torch.device = HOST, num_ranks: int = 1
+) -> None:
+    """Ranks on CPUs share one memory, and the others may have taken their part of it already."""
+    needed, available = weight_bytes(shapes, dtype) // num_ranks, free_bytes(device)
     if needed > available:
-        halving = {torch.float32: ", or bf16 weights", torch.bfloat16: ", or int8 weights"}.get(dtype, "")
+        halving = {4: ", or bf16 weights", 2: ", or int8 weights"}.get(round(quantised.bytes_per_weight(dtype)), "")
+        place, spreading = ("", "") if device == HOST else (f" on {device}", ", or a larger --tensor-parallel-size")
         raise InsufficientMemoryError(
-            f"{name} needs {format_bytes(needed)} of memory for its weights, but {format_bytes(available)} is free; "
-            f"use a smaller model{halving}"
+            f"{name} needs {format_bytes(needed)} of memory{place} for its weights, but {format_bytes(available)} is "
+            f"free; use a smaller model{halving}{spreading}"
         )
 
 

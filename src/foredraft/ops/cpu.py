@@ -13,8 +13,21 @@ from foredraft.batch import Visibility
 from foredraft.errors import OptionError
 from foredraft.ops import _native
 from foredraft.ops.cpu_experts import PackedExperts
+from foredraft.ops.device import HOST
 from foredraft.ops.panels import Arena, Packer, Panels, as_array, in_panels
-from foredraft.ops.protocol import DeltaWeights, ExpertSource, Floats, HeadNorms, Ids, Keys, Norm, Routing, Scan
+from foredraft.ops.protocol import (
+    DeltaWeights,
+    ExpertSource,
+    Floats,
+    HeadNorms,
+    Ids,
+    Keys,
+    Norm,
+    Replay,
+    Routing,
+    Scan,
+    run_directly,
+)
 
 INSTRUCTION_SETS = ("avx512-bf16", "avx512-vnni", "avx512", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable")
 
@@ -83,15 +96,11 @@ class NativeDeltaRule:
         return out
 
 
-def _root_to_leaf_paths(parents: Sequence[int], rows: range) -> list[int]:
-    """End to end. The kernel has one trial state, so it walks each branch of a tree from the committed state."""
-    paths: dict[int, list[int]] = {}
-    for row in rows:
-        paths[row] = [*paths.get(parents[row], ()), row]
-    return [step for leaf in set(rows) - {parents[row] for row in rows} for step in paths[leaf]]
-
-
 class CpuOps:
+    device = HOST
+    more_precisions = ()
+    device_race = None
+
     def __init__(self, threads: int, isa: str | None = None) -> None:
         supported = supported_instruction_sets()
         isa = isa or os.environ.get("FOREDRAFT_ISA") or supported[0]
@@ -154,9 +163,10 @@ class CpuOps:
         )
 
     def plan_scan(self, scan: Scan) -> _native.Scan:
-        bounds = zip(scan.row_starts, scan.num_certain, scan.row_starts[1:], strict=False)
-        steps = [_root_to_leaf_paths(scan.parents, range(start + count, end)) for start, count, end in bounds]
-        return _native.Scan(scan.seats, scan.row_starts, scan.num_certain, scan.parents, steps)
+        return _native.Scan(scan.seats, scan.row_starts, scan.num_certain, scan.parents, scan.trials())
+
+    def replay(self) -> Replay:
+        return run_directly
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         return _native.race(scores, token_ids, keys)

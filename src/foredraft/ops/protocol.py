@@ -1,9 +1,9 @@
-"""The arithmetic that a backend provides. Activations are float32 tensors of shape [rows, width]."""
+"""The arithmetic that a backend provides. Activations are float32 tensors of shape [rows, width], on its device."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,6 +18,12 @@ Keys = NDArray[np.uint64]
 
 ExpertSource = Callable[[int], Sequence[Tensor]]
 """An expert's gate, up and down matrices, by its number."""
+
+DeviceRace = Callable[[Tensor, Keys], Tensor]
+"""`Ops.race` for scores that stay on the device, with a column for every token."""
+
+Pass = Callable[..., list[Tensor]]
+"""Work on the device alone: it reads nothing back, and changes nothing on the host but its own arguments."""
 
 STATE_COLUMNS = 32
 """A recurrent state is stored in panels of this many columns."""
@@ -45,6 +51,11 @@ class Routing:
     num_experts: int
     per_token: int
     renormalised: bool  # whether the chosen experts' weights are scaled to sum to 1
+
+    def choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's weights, and the experts that they are for."""
+        weights, chosen = scores.softmax(dim=1).topk(self.per_token)
+        return weights / weights.sum(dim=1, keepdim=True) if self.renormalised else weights, chosen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +111,29 @@ class Scan:
         parents = [CONTEXT if row == a else row - 1 for a, b in itertools.pairwise(starts) for row in range(a, b)]
         return cls(seats, starts, lengths, parents)
 
+    def trials(self) -> list[list[int]]:
+        """Each request's tree as its paths from root to leaf, end to end, for a kernel that has one trial state."""
+        found = []
+        for start, count, end in zip(self.row_starts, self.num_certain, self.row_starts[1:], strict=False):
+            paths: dict[int, list[int]] = {}
+            for row in range(start + count, end):
+                paths[row] = [*paths.get(self.parents[row], ()), row]
+            found.append([row for leaf in paths.keys() - set(self.parents[start + count : end]) for row in paths[leaf]])
+        return found
+
+
+class Replay(Protocol):
+    def __call__(self, function: Pass, /, *arguments: Any) -> list[Tensor]:
+        """`function(*arguments)`, which a GPU records once for each size and then replays.
+
+        Tensors may lie in lists, tuples and dataclasses. They may be padded with rows, which then show in the results.
+        Any other argument is a constant of the recording.
+        """
+
+
+def run_directly(function: Pass, /, *arguments: Any) -> list[Tensor]:
+    return function(*arguments)
+
 
 class DeltaRule(Protocol):
     def __call__(self, projected: Tensor, states: Tensor, histories: Tensor, plan: object) -> Tensor:
@@ -150,6 +184,18 @@ class Ops(Protocol):
     def draft_precision(self) -> str:
         """What `--draft-weights auto` comes to: the fastest that keeps acceptance, or auto for the checkpoint's own."""
 
+    @property
+    def device(self) -> torch.device:
+        """Of activations, caches and the vectors in `Norm`, `HeadNorms` and `DeltaWeights`."""
+
+    @property
+    def more_precisions(self) -> Collection[torch.dtype]:
+        """Those of fp16 and FP8 in which a checkpoint's weights can stay."""
+
+    @property
+    def device_race(self) -> DeviceRace | None:
+        """None where tokens are drawn on the host."""
+
     def linear(
         self,
         weights: Sequence[Tensor],
@@ -188,6 +234,9 @@ class Ops(Protocol):
 
     def plan_scan(self, scan: Scan) -> object:
         """Prepare a pass's scan once, for the delta rule of every layer."""
+
+    def replay(self) -> Replay:
+        """A new one, for the passes over one cache. Its recordings go with it."""
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         """Each row's best column, with the Gumbel noise of the row's key and the column's token id added.

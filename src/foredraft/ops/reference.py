@@ -11,10 +11,29 @@ from torch.nn import functional
 from foredraft.batch import PAGE_SIZE, Visibility, pages_for
 from foredraft.ops import quantised
 from foredraft.ops.delta import TorchDeltaRule
+from foredraft.ops.device import HOST, put
 from foredraft.ops.gumbel import gumbel
-from foredraft.ops.protocol import DeltaWeights, ExpertSource, Floats, HeadNorms, Ids, Keys, Norm, Routing, Scan
+from foredraft.ops.protocol import (
+    CacheLayer,
+    DeltaRule,
+    DeltaWeights,
+    DeviceRace,
+    Experts,
+    ExpertSource,
+    Floats,
+    HeadNorms,
+    Ids,
+    Keys,
+    Linear,
+    Norm,
+    Replay,
+    Routing,
+    Scan,
+    run_directly,
+)
 
 _WIDENED_ELEMENTS = 1 << 19  # weights are widened in blocks that stay in the processor's cache
+_WIDENED_ELEMENTS_ON_A_GPU = 1 << 25
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -71,21 +90,22 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
 def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32:
         return functional.linear(inputs, weight)
-    if not weight.is_floating_point():
+    if weight.is_floating_point() and weight.device != HOST:
+        return functional.linear(inputs.to(weight.dtype), weight).float()
+    if quantised.precision_of(weight) in quantised.BITS:
         inputs = quantised.rounded_inputs(inputs)
-    blocks = weight.split(max(1, _WIDENED_ELEMENTS // weight.shape[1]))
+    at_once = _WIDENED_ELEMENTS if weight.device == HOST else _WIDENED_ELEMENTS_ON_A_GPU
+    blocks = weight.split(max(1, at_once // weight.shape[1]))
     return _side_by_side([functional.linear(inputs, quantised.converted(block, torch.float32)) for block in blocks])
 
 
 @dataclass(frozen=True)
 class TorchExperts:
-    mlps: Sequence[tuple[TorchLinear, TorchLinear]]
+    mlps: Sequence[tuple[Linear, Linear]]
     routing: Routing
 
     def add_to(self, residual: Tensor, inputs: Tensor, scores: Tensor) -> Tensor:
-        weights, chosen = scores.softmax(dim=1).topk(self.routing.per_token)
-        if self.routing.renormalised:
-            weights = weights / weights.sum(dim=1, keepdim=True)
+        weights, chosen = self.routing.choose(scores)
         for expert in chosen.unique().tolist():
             (gate_up, down), (rows, ranks) = self.mlps[expert], torch.where(chosen == expert)
             residual.index_add_(0, rows, weights[rows, ranks, None] * down(gate_up(inputs[rows])))
@@ -128,8 +148,13 @@ class TorchCacheLayer:
 
 
 class TorchOps:
-    description = "torch"
     draft_precision = "auto"
+
+    def __init__(self, device: torch.device = HOST) -> None:
+        self.device = device
+        self.description = "torch" if device == HOST else f"torch ({device})"
+        self.more_precisions = {"cuda": (torch.float16, quantised.FP8), "mps": (torch.float16,)}.get(device.type, ())
+        self.device_race: DeviceRace | None = None
 
     def linear(
         self,
@@ -139,17 +164,18 @@ class TorchOps:
         biases: Sequence[Tensor] | None = None,
         norm: Norm | None = None,
         gated: bool = False,
-    ) -> TorchLinear:
+    ) -> Linear:
         # A copy lets go of the mapped checkpoint file.
-        kept = [quantised.converted(weight, dtype).clone() for weight in weights]
+        kept = [quantised.converted(weight, dtype).to(self.device, copy=True) for weight in weights]
+        biases = biases and [bias.to(self.device) for bias in biases]
         return TorchLinear(kept, biases, norm, gated, quantised.depth_of(weights[0]))
 
-    def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> TorchExperts:
+    def experts(self, source: ExpertSource, routing: Routing, dtype: torch.dtype) -> Experts:
         matrices = map(source, range(routing.num_experts))
         mlps = [(self.linear(each[:2], dtype, gated=True), self.linear(each[2:], dtype)) for each in matrices]
         return TorchExperts(mlps, routing)
 
-    def delta_rule(self, weights: DeltaWeights) -> TorchDeltaRule:
+    def delta_rule(self, weights: DeltaWeights) -> DeltaRule:
         return TorchDeltaRule(weights)
 
     def gate(self, values: Tensor, gates: Tensor) -> Tensor:
@@ -161,14 +187,14 @@ class TorchOps:
     def norm(self, inputs: Tensor, norm: Norm) -> Tensor:
         return rms_norm(inputs, norm.weight, norm.epsilon)
 
-    def cache_layer(self, keys: Tensor, values: Tensor) -> TorchCacheLayer:
+    def cache_layer(self, keys: Tensor, values: Tensor) -> CacheLayer:
         return TorchCacheLayer(keys, values)
 
-    def plan_slots(self, slots: Sequence[int]) -> tuple[Tensor, Tensor]:
-        numbers = torch.tensor(slots)
+    def plan_slots(self, slots: Sequence[int]) -> object:
+        numbers = put(torch.tensor(slots), self.device)
         return numbers // PAGE_SIZE, numbers % PAGE_SIZE
 
-    def plan_views(self, visibility: Visibility) -> list[_RequestView]:
+    def plan_views(self, visibility: Visibility) -> object:
         views = []
         for request, pages in enumerate(visibility.pages):
             rows = slice(*visibility.row_starts[request : request + 2])
@@ -178,11 +204,15 @@ class TorchOps:
             for row, branch in enumerate(branches):
                 if branch:
                     visible[row, list(branch)] = True
-            views.append(_RequestView(rows, torch.tensor(pages[: pages_for(len(entries))]), visible))
+            table = torch.tensor(pages[: pages_for(len(entries))])
+            views.append(_RequestView(rows, put(table, self.device), put(visible, self.device)))
         return views
 
-    def plan_scan(self, scan: Scan) -> Scan:
+    def plan_scan(self, scan: Scan) -> object:
         return scan
+
+    def replay(self) -> Replay:
+        return run_directly
 
     def race(self, scores: Floats, token_ids: Ids, keys: Keys) -> list[int]:
         return list((scores + gumbel(keys[:, None], token_ids)).argmax(1).tolist())

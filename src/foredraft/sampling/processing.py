@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from foredraft.ops.protocol import Floats, Ids
 from foredraft.sampling.draw import Draw
 
-_TEMPERATURE_RANGE = (1e-30, 1e30)  # beyond it, float32 would divide by zero or infinity
+TEMPERATURE_RANGE = (1e-30, 1e30)  # beyond it, float32 would divide by zero or infinity
 _SAFE_LOGIT = 1e30
 _GROUPS_PER_RANK = 8
 
@@ -53,7 +53,7 @@ def restrict(adjusted: Floats, raw: Floats, allowed: NDArray[np.bool_]) -> None:
 def shape(logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float) -> Floats:
     """Log-probabilities up to a constant, with minus infinity for what is cut. A tie at a cut is kept whole."""
     with np.errstate(over="ignore"):
-        scaled: Floats = (logits - logits.max(1, keepdims=True)) / np.float32(np.clip(temperature, *_TEMPERATURE_RANGE))
+        scaled: Floats = (logits - logits.max(1, keepdims=True)) / np.float32(np.clip(temperature, *TEMPERATURE_RANGE))
     floors = np.full((len(scaled), 1), np.log(min_p) if min_p else -np.inf, dtype=np.float32)
     if 0 < top_k < scaled.shape[1]:
         best = _descending(scaled, _top_k_bound(scaled, top_k))

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from foredraft.ops.gumbel import gumbel, uniform
 from foredraft.ops.protocol import Floats, Ids, Keys, Ops
@@ -28,6 +30,14 @@ class Sampler:
     def choose(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """The target's tokens, as plain decoding draws them."""
         return self._race(self._processed(logits, draws, None, guided=True), draws, Stream.TARGET, None)
+
+    def candidates(self, logits: Tensor, token_ids: Ids | None) -> tuple[Floats, Ids | None]:
+        """A drafter's logits on the host, with their columns' tokens. From a GPU only each row's best few come back."""
+        if self._ops.device_race is None or logits.shape[1] <= _SHORT_LIST:
+            return logits.float().cpu().numpy(), token_ids
+        best, places = logits.float().topk(_SHORT_LIST)
+        scores, numbers = torch.stack([best, places.float()]).cpu().numpy()
+        return scores, _tokens_of(numbers.astype(np.int64), token_ids)
 
     def propose(
         self, logits: Floats, draws: Sequence[Draw], token_ids: Ids | None = None
@@ -54,8 +64,7 @@ class Sampler:
         """
         plain = not any(draw.rules.adjusts or draw.rules.params.temperature for draw in draws)
         columns, chances = self._ops.best(logits, min(logits.shape[1], count if plain else _SHORT_LIST))
-        rows = np.arange(len(draws))[:, None]
-        ids = columns if token_ids is None else token_ids[columns] if token_ids.ndim == 1 else token_ids[rows, columns]
+        rows, ids = np.arange(len(draws))[:, None], _tokens_of(columns, token_ids)
         if plain:
             return ids.tolist(), chances.tolist()
         scores = self._processed(np.nan_to_num(logits[rows, columns]), draws, ids).astype(np.float64)
@@ -108,6 +117,12 @@ class Sampler:
             keys = _keys([draws[row] for row in rows], stream)
             columns[rows] = self._ops.race(processed[rows], ids[None] if ids.ndim == 1 else ids[rows], keys)
         return list((ids[columns] if ids.ndim == 1 else ids[np.arange(len(ids)), columns]).tolist())
+
+
+def _tokens_of(columns: Ids, token_ids: Ids | None) -> Ids:
+    if token_ids is None:
+        return columns
+    return token_ids[columns] if token_ids.ndim == 1 else token_ids[np.arange(len(columns))[:, None], columns]
 
 
 def _sampled_rows(draws: Sequence[Draw]) -> list[int]:

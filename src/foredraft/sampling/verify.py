@@ -23,8 +23,14 @@ class Walk:
     committed: Sequence[int]
     draft: Draft
     first_row: int
+    scored: bool = False  # whether its logits are wanted for themselves
+    drawn: Sequence[int] = ()  # the target's token for each of its rows, if the device has drawn them
     nodes: list[int] = field(default_factory=list)  # the accepted ones, in order
     tokens: list[int] = field(default_factory=list)  # theirs, and at the end one of the target's own
+
+    @property
+    def num_rows(self) -> int:
+        return 1 + len(self.draft.tokens)
 
     @property
     def row(self) -> int:
@@ -50,6 +56,10 @@ class Walk:
 
 def verify(sampler: Sampler, logits: Floats, walks: Sequence[Walk]) -> None:
     """Take every walk to its end. Walks at the same depth are sampled together."""
+    for walk in walks:
+        while walk.drawn and walk.take(walk.drawn[walk.row - walk.first_row]):
+            pass
+    walks = [walk for walk in walks if not walk.drawn]
     while walks:
         judged: list[Walk] = []
         chosen: list[Walk] = []

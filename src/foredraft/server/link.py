@@ -1,26 +1,24 @@
-"""The front's end of the engine's process: starts it, sends it tasks, and deals its events out to their jobs."""
+"""The front's end of the engines: sends each task to one of them, and deals their events out to the jobs."""
 
 import asyncio
 import itertools
 import logging
-import pickle
-import socket
-import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
 from typing import Any
 
-from foredraft.config import EngineConfig
 from foredraft.errors import ForedraftError
 from foredraft.server.errors import ApiError
-from foredraft.server.messages import HEADER, Event, Generate, Output, Ready, Task, framed
+from foredraft.server.messages import Event, Generate, Output, Ready, Task
 from foredraft.server.metrics import Metrics
+from foredraft.server.process import Channel, EngineDiedError
+from foredraft.server.routing import Router
 
+_log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 1, 60  # the first wait, which doubles while an engine fails to load, and the longest
 _CLIENT_LEFT = ApiError("the client closed the connection", status=499)
-
-
-class EngineDiedError(Exception):
-    pass
 
 
 class Job:
@@ -47,90 +45,108 @@ class Job:
             self.events.put_nowait(reason)
 
 
+@dataclass
+class _Engine:
+    channel: Channel
+    jobs: dict[int, Job] = field(default_factory=dict)
+    num_open: int = 0  # choices
+    ready: Ready | None = None
+
+
 class EngineLink:
-    def __init__(self, max_waiting: int) -> None:
+    def __init__(self, channels: Sequence[Channel], max_waiting: int, *, restarts: bool = False) -> None:
+        """With `restarts`, an engine that dies after all have loaded fails its own jobs and is started again."""
         self.metrics = Metrics()
         self.ready: Ready | None = None
         self.refusal: ApiError | None = ApiError("the model is still loading", status=503)
+        self._engines = [_Engine(channel) for channel in channels]
+        self._router = Router()
+        self._restarts = restarts
         self._max_waiting = max_waiting
-        self._jobs: dict[int, Job] = {}
-        self._num_open = 0  # choices
         self._ids = itertools.count()
-        self._writer: asyncio.StreamWriter | None = None
 
-    async def run(self, config: EngineConfig, on_ready: Callable[[], None]) -> None:
-        """Until it is cancelled, or raises because the engine could not load or has died."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = sys.executable, "-P", "-m", "foredraft.server.worker", str(theirs.fileno())
-            process = await asyncio.create_subprocess_exec(
-                *command, pass_fds=[theirs.fileno()], stdin=asyncio.subprocess.DEVNULL, start_new_session=True
-            )
-        reader, self._writer = await asyncio.open_connection(sock=ours)
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Until it is cancelled, or raises because an engine could not load or has died."""
+        tasks = [asyncio.create_task(self._keep(number, on_ready)) for number in range(len(self._engines))]
         try:
-            self._send(config)
-            with suppress(asyncio.IncompleteReadError, ConnectionError):
-                while True:
-                    (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                    self._take(pickle.loads(await reader.readexactly(size)), on_ready)
-            self.shut(ApiError("the engine's process has died", status=503))
-            raise EngineDiedError(f"the engine's process ended with status {await process.wait()}")
+            await asyncio.gather(*tasks)
         finally:
-            self._writer.close()
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     def require_ready(self) -> Ready:
         if self.refusal or not self.ready:
             raise ApiError(self.refusal.message if self.refusal else "the model is not loaded", status=503)
+        if not any(engine.ready for engine in self._engines):
+            raise ApiError("every replica is being replaced; try again later", status=503)
         return self.ready
 
     def open(self, task: Task) -> Job:
         """Each choice takes a place of its own, or one request could put thousands ahead of everyone else."""
-        size, places = (
-            task.num_choices if isinstance(task, Generate) else 1,
-            self.require_ready().max_num_seqs + self._max_waiting,
-        )
+        self.require_ready()
+        seats = {number: each.ready.max_num_seqs for number, each in enumerate(self._engines) if each.ready}
+        size, places = task.num_choices if isinstance(task, Generate) else 1, sum(seats.values()) + self._max_waiting
         if size > places:
             raise ApiError(f"it comes to {size} choices, and the queue holds {places} (--max-waiting-requests)", "n")
-        if self._num_open + size > places:
+        if sum(engine.num_open for engine in self._engines) + size > places:
             raise ApiError(
                 f"the queue of {self._max_waiting} is full (--max-waiting-requests); try again later", status=429
             )
-        self._num_open += size
+        free_seats = {number: count - self._engines[number].num_open for number, count in seats.items()}
+        engine = self._engines[self._router.choose(task, free_seats) if len(self._engines) > 1 else 0]
+        engine.num_open += size
         id = next(self._ids)
 
         def forget() -> None:
-            del self._jobs[id]
-            self._num_open -= size
-            self._send((id, None))
+            del engine.jobs[id]
+            engine.num_open -= size
+            engine.channel.send((id, None))
 
-        self._send((id, task))
-        job = self._jobs[id] = Job(forget)
+        engine.channel.send((id, task))
+        job = engine.jobs[id] = Job(forget)
         return job
 
     def shut(self, reason: ApiError) -> None:
         """Fail the open jobs, and take no more."""
         self.refusal = reason
-        for job in list(self._jobs.values()):
+        for job in [job for engine in self._engines for job in engine.jobs.values()]:
             job.close(reason)
 
-    def _take(self, message: Any, on_ready: Callable[[], None]) -> None:
+    async def _keep(self, number: int, on_ready: Callable[[], None]) -> None:
+        engine, (pause, longest) = self._engines[number], _RESTART_SECONDS
+        while True:
+            try:
+                async with aclosing(engine.channel.messages()) as messages:
+                    async for message in messages:
+                        self._take(number, message, on_ready)
+            except (EngineDiedError, ForedraftError) as error:
+                if not (self._restarts and self.ready):
+                    self.shut(ApiError("the engine's process has died", status=503))
+                    raise
+                _log.warning("replica %d is down and will be replaced: %s", number, error)
+            pause, engine.ready = _RESTART_SECONDS[0] if engine.ready else min(2 * pause, longest), None
+            self._router.forget(number)
+            self.metrics.record_load(number, None)
+            for job in list(engine.jobs.values()):
+                job.close(ApiError("the replica that held this request has died; send it again", status=503))
+            await asyncio.sleep(pause)
+
+    def _take(self, number: int, message: Any, on_ready: Callable[[], None]) -> None:
+        engine = self._engines[number]
         match message:
             case ForedraftError():
-                raise message
+                raise EngineDiedError(message) if engine.ready else message
             case logging.LogRecord():
                 logging.getLogger(message.name).handle(message)
             case Ready():
-                self.ready, self.refusal = message, None
-                on_ready()
+                engine.ready = message
+                loaded = [each.ready for each in self._engines if each.ready]
+                if not self.ready and len(loaded) == len(self._engines):
+                    self.ready, self.refusal = min(loaded, key=lambda each: each.max_model_len), None
+                    on_ready()
             case (events, load):
-                self.metrics.record_load(load)
+                self.metrics.record_load(number, load)
                 for id, event in events:
-                    if id in self._jobs:
-                        self._jobs[id].events.put_nowait(event)
-
-    def _send(self, message: object) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(framed(message))
+                    if id in engine.jobs:
+                        engine.jobs[id].events.put_nowait(event)

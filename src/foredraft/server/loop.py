@@ -9,6 +9,7 @@ from typing import Any
 
 from foredraft.engine.loading import Loaded
 from foredraft.engine.reply import Reply
+from foredraft.errors import RankError
 from foredraft.server.errors import ApiError
 from foredraft.server.messages import Chat, Event, Generate, Load, Ready, Task
 from foredraft.server.preparation import Prepared, Preparer
@@ -27,8 +28,10 @@ class _Job:
 
 
 class EngineLoop:
-    def __init__(self, loaded: Loaded, inbox: queue.SimpleQueue[Any], send: Callable[[object], None]) -> None:
-        self._engine = engine = loaded.engine()
+    def __init__(
+        self, loaded: Loaded, cache_share: float, inbox: queue.SimpleQueue[Any], send: Callable[[object], None]
+    ) -> None:
+        self._engine = engine = loaded.engine(cache_share)
         self._inbox = inbox
         self._send = send
         self._prepare = Preparer(engine)
@@ -49,6 +52,8 @@ class EngineLoop:
         )
 
     def run(self) -> None:
+        """Until a rank ends."""
+        self._engine.target.group.watch(lambda failure: self._inbox.put((0, failure)))
         while True:
             self._report()
             if self._engine.scheduler.idle:
@@ -59,7 +64,9 @@ class EngineLoop:
                 self._report()
             self._step()
 
-    def _handle(self, id: int, message: Task | Future[Any] | None) -> None:
+    def _handle(self, id: int, message: Task | Future[Any] | RankError | None) -> None:
+        if isinstance(message, RankError):
+            raise message
         if message is None:
             self._drop(id)
         elif isinstance(message, Future):
@@ -87,6 +94,8 @@ class EngineLoop:
         engine = self._engine
         try:
             finished = engine.step()
+        except RankError:
+            raise
         except Exception as error:  # whatever was in the pass may be the cause, and the waiting requests can go on
             failure, waiting = _unexpected(error), set(engine.scheduler.waiting)
             for id, job in list(self._jobs.items()):

@@ -137,4 +137,7 @@ class Output:
 
 
 Event = Accepted | Output | ApiError | list[int] | str
-"""The engine sends `Ready`, or why it could not load. Then, again and again, `([(job id, event), ...], Load)`."""
+"""The engine sends `Ready`, or why it could not load. Then, again and again, `([(job id, event), ...], Load)`.
+
+If a rank ends, it sends that error last.
+"""

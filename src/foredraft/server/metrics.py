@@ -12,13 +12,18 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self._load = Load(running=0, waiting=0, used_pages=0, idle_pages=0, num_pages=1, preemptions=0)
-        self._gauge("num_requests_running", "Sequences in the batch.", lambda load: load.running)
-        self._gauge("num_requests_waiting", "Sequences in the queue.", lambda load: load.waiting)
+        self._loads: dict[int, Load] = {}  # by engine, of those that run
+        self._gauge("num_engines", "Engines that take requests.", lambda: len(self._loads))
+        self._gauge("num_requests_running", "Sequences in the batch.", lambda: self._total("running"))
+        self._gauge("num_requests_waiting", "Sequences in the queue.", lambda: self._total("waiting"))
         self._gauge(
-            "kv_cache_usage_perc", "Share of pages in use, up to 1.", lambda load: load.used_pages / load.num_pages
+            "kv_cache_usage_perc",
+            "Share of pages in use, up to 1.",
+            lambda: self._total("used_pages") / max(1, self._total("num_pages")),
         )
-        self._gauge("prefix_cache_pages", "Unused pages that are kept for their prefix.", lambda load: load.idle_pages)
+        self._gauge(
+            "prefix_cache_pages", "Unused pages that are kept for their prefix.", lambda: self._total("idle_pages")
+        )
         self._preemptions = self._counter("num_preemptions", "Times that a sequence gave up its pages.")
         self.finished = self._counter("request_success", "Finished sequences.", "finished_reason")
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in prompts.")
@@ -31,9 +36,12 @@ class Metrics:
         self.first_token = self._histogram("time_to_first_token_seconds", "From a request to a sequence's first token.")
         self.latency = self._histogram("e2e_request_latency_seconds", "From a request to a sequence's last token.")
 
-    def record_load(self, load: Load) -> None:
-        self._preemptions.inc(load.preemptions - self._load.preemptions)
-        self._load = load
+    def record_load(self, engine: int, load: Load | None) -> None:
+        """None for an engine that has died."""
+        before = self._loads.pop(engine, None)
+        if load:
+            self._preemptions.inc(load.preemptions - (before.preemptions if before else 0))
+            self._loads[engine] = load
 
     def record_step(self, step: Step) -> None:
         if step.num_drafted:
@@ -43,8 +51,11 @@ class Metrics:
             for position in range(step.depth):
                 self._by_position.labels(position).inc(position < step.num_accepted)
 
-    def _gauge(self, name: str, meaning: str, read: Callable[[Load], float]) -> None:
-        Gauge(f"foredraft:{name}", meaning, registry=self.registry).set_function(lambda: read(self._load))
+    def _total(self, field: str) -> int:
+        return sum(getattr(load, field) for load in self._loads.values())
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(f"foredraft:{name}", meaning, registry=self.registry).set_function(read)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"foredraft:{name}", meaning, labels, registry=self.registry)

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import uvicorn
 
@@ -15,6 +15,8 @@ from foredraft.errors import OptionError
 from foredraft.server.app import create_app
 from foredraft.server.errors import ApiError
 from foredraft.server.link import EngineLink
+from foredraft.server.process import EngineProcess
+from foredraft.server.replicas import deployed
 from foredraft.server.settings import ServerConfig
 
 _BACKLOG = 2048
@@ -32,9 +34,13 @@ class _Server(uvicorn.Server):
 
 def serve(engine: EngineConfig, config: ServerConfig, announce: Callable[[str], None]) -> None:
     """Returns after a drain. `announce` gets the server's URL once the model is loaded."""
-    with _listen(config) as listener:
+    replicated = config.replicas > 1 or config.ray_address is not None
+    engines = deployed(engine, config) if replicated else nullcontext([EngineProcess(engine)])
+    with _listen(config) as listener, engines as channels:
+        link = EngineLink(channels, config.max_waiting_requests, restarts=replicated)
+        model = config.served_model_name or os.fspath(engine.model)
         host, port = f"[{config.host}]" if ":" in config.host else config.host, listener.getsockname()[1]
-        asyncio.run(_serve(engine, config, listener, lambda: announce(f"http://{host}:{port}")))
+        asyncio.run(_serve(link, model, config, listener, lambda: announce(f"http://{host}:{port}")))
 
 
 def _listen(config: ServerConfig) -> socket.socket:
@@ -50,10 +56,9 @@ def _listen(config: ServerConfig) -> socket.socket:
 
 
 async def _serve(
-    engine: EngineConfig, config: ServerConfig, listener: socket.socket, announce: Callable[[], None]
+    link: EngineLink, model: str, config: ServerConfig, listener: socket.socket, announce: Callable[[], None]
 ) -> None:
-    link, loop = EngineLink(config.max_waiting_requests), asyncio.get_running_loop()
-    app = create_app(link, config, config.served_model_name or os.fspath(engine.model))
+    app, loop = create_app(link, config, model), asyncio.get_running_loop()
     server = _Server(
         uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS)
     )
@@ -76,7 +81,7 @@ async def _serve(
         loop.add_signal_handler(number, drain)
     if config.stop_with_stdin:
         loop.add_reader(sys.stdin, orphaned)
-    running = asyncio.create_task(link.run(engine, announce))
+    running = asyncio.create_task(link.run(announce))
     running.add_done_callback(lambda _: abort())
     try:
         await server.serve([listener])

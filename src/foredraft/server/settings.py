@@ -16,6 +16,8 @@ class ServerConfig:
     api_key: str | None = field(default=None, repr=False)
     served_model_name: str | None = None
     allowed_media_domains: Sequence[str] = ()
+    replicas: int = 1
+    ray_address: str | None = None
     drain_seconds: int = 30
     stop_with_stdin: bool = False  # for a parent that must take the server with it, however it ends
     max_body_bytes: int = 32 << 20
@@ -31,14 +33,19 @@ class ServerConfig:
     def __post_init__(self) -> None:
         check_count("port", self.port, least=0, most=65535)
         check_count("max_json_depth", self.max_json_depth, most=_DEEPEST_JSON)
-        for option in ("max_body_bytes", "max_json_objects", "max_prompts", "max_n", "max_stop_length"):
+        for option in ("replicas", "max_body_bytes", "max_json_objects", "max_prompts", "max_n", "max_stop_length"):
             check_count(option, getattr(self, option))
         for option in ("drain_seconds", "max_waiting_requests", "max_stops", "max_logprobs"):
             check_count(option, getattr(self, option), least=0)
         for option, value in (
             ("--api-key", self.api_key),
             ("--host", self.host),
+            ("--ray-address", self.ray_address),
             ("--served-model-name", self.served_model_name),
         ):
             if value is not None and not value.strip():
                 raise OptionError(f"{option} is empty; give it a value, or leave it out")
+        if self.ray_address and (self.ray_address == "local" or "://" in self.ray_address):
+            raise OptionError(
+                "--ray-address must be auto or the head's HOST:PORT, and `serve` must run on a node of it"
+            )

@@ -38,11 +38,10 @@ def main(descriptor: int) -> None:
     from foredraft.server.loop import EngineLoop
 
     try:
-        loop = EngineLoop(load(inbox.get()), inbox, send)
+        config, cache_share = inbox.get()
+        EngineLoop(load(config), cache_share, inbox, send).run()
     except ForedraftError as error:
         send(error)
-        return
-    loop.run()
 
 
 def _receive(connection: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:

@@ -43,7 +43,7 @@ class Ancestor:
             raise OptionError("--init must name a drafter that is as wide as its target; train a new one")
         layout = loaded.layout_of(selection[0])
         stack = replace(spec.stack, interleaved=layout is not None and layout.name == INTERLEAVED)
-        weights, _ = open_weights(features.checkpoint, spec, "fp32", DFlash2Drafter.RENAMED)
+        weights, _ = open_weights(target.ops, features.checkpoint, spec, "fp32", DFlash2Drafter.RENAMED)
 
         def read(name: str) -> Tensor:
             layer, _, inside = name.partition(".self_attn.")

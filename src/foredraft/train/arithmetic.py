@@ -16,7 +16,7 @@ class TrainingOps(TorchOps):
     """Parameters and the residual stream are fp32. Products take and give `dtype`."""
 
     def __init__(self, engine_ops: Ops, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
+        super().__init__(device)
         self.dtype = dtype
         # PyTorch's fp32 product runs at half the speed of ours on some processors.
         self._own = engine_ops if (device.type, dtype) == ("cpu", torch.float32) else None
@@ -35,7 +35,7 @@ class TrainingOps(TorchOps):
         product: Tensor = _Product.apply(inputs.to(self.dtype), weight, self)  # type: ignore[no-untyped-call]
         return product
 
-    def linear(  # type: ignore[override]
+    def linear(
         self,
         weights: Sequence[Tensor],
         dtype: torch.dtype,

@@ -32,7 +32,7 @@ def begin(
     some = samples[:_SAMPLES_FOR_STATISTICS]
     # Replies only: a sequence's first token has states that are orders of magnitude above the rest.
     states = torch.cat([sample.read_states(slice(sample.num_prompt_tokens, None)) for sample in some]).float()
-    embeddings = target.embedding.rows(torch.cat([s.tokens[s.num_prompt_tokens :] for s in some]).tolist())
+    embeddings = target.embedding.rows(torch.cat([s.tokens[s.num_prompt_tokens :] for s in some]).tolist()).cpu()
     scales = _scales(spec, states, embeddings)
     values = _random_values(spec, len(common_ids))
     if bases:
@@ -97,7 +97,7 @@ def _look_back(
         cosine, sine = spec.rotary([1 + head % 2]).view(2, half)
         queries[head] = amplitudes * torch.stack([cosine, -sine])
         keys[head, 0] = amplitudes
-    masks = target.embedding.rows([spec.mask_token]).expand(len(embeddings) // 2, -1)
+    masks = target.embedding.rows([spec.mask_token]).cpu().expand(len(embeddings) // 2, -1)
     inputs = torch.nn.functional.rms_norm(torch.cat([embeddings, masks]), embeddings.shape[1:])
     reader = _constant_reader(inputs)
     fused = features @ values["fc.weight"].T

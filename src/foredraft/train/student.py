@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
+from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash2 import DFlash2Blocks, DFlash2Spec, Selector
 from foredraft.drafters.dspark import DSparkSpec, MarkovHead
 from foredraft.layers.loader import TensorSource
+from foredraft.ops.device import put
 from foredraft.train.blocks import BlockAttention
 from foredraft.train.examples import Example, Slots
 from foredraft.train.parameters import Parameters
@@ -77,5 +78,5 @@ def _hidden(parameters: Parameters, tensors: TensorSource, examples: Sequence[Ex
     embedded[starts.to(ops.device)] = parameters.embedding.rows(slots.previous[: len(sizes)]).float()
     parts = tensors, torch.float32
     blocks = DFlash2Blocks(ops, spec, *parts) if isinstance(spec, DFlash2Spec) else DFlashBlocks(ops, spec, *parts)
-    hidden = blocks(embedded * spec.embedding_scale, attention, [*starts.tolist(), len(embedded)])
+    hidden = blocks(embedded * spec.embedding_scale, attention, put(places_in_blocks(sizes.tolist()), ops.device))
     return hidden.index_select(0, (starts[slots.blocks] + slots.depths + spec.block_rows(0)).to(ops.device))

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from foredraft.batch import Batch, Draft, Span, chain_parents
+from foredraft.cache.kv import KVCache
 from foredraft.cache.model import ModelCache
-from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext
+from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.trees import Growth, grow
@@ -21,11 +22,12 @@ from foredraft.layers.attention import Attention, PagedAttention
 from foredraft.layers.loader import TensorSource
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.target import Target
+from foredraft.ops.device import put
 from foredraft.sampling.sampler import Sampler
 
 MASK_FILE = "mask_embedding.pt"
 
-BlockLayers = Callable[[Tensor, Attention, Sequence[int]], Tensor]
+BlockLayers = Callable[[Tensor, Attention, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class DFlashDrafter:
     RENAMED: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, checkpoint: Checkpoint, spec: DFlashSpec, target: Target, precision: str = "auto") -> None:
-        weights, dtype = open_weights(checkpoint, spec, precision, self.RENAMED)
+        weights, dtype = open_weights(target.ops, checkpoint, spec, precision, self.RENAMED)
         self.spec = spec
         self.taps = spec.taps
         self.max_depth = spec.trained_tokens
@@ -60,15 +62,16 @@ class DFlashDrafter:
         self._ops = target.ops
         self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, dtype)
         own_mask = read_mask(checkpoint, spec.stack.hidden_size)
-        self._mask = self._vocabulary.embedding.rows([spec.mask_token]) if own_mask is None else own_mask
+        self._mask = (
+            self._vocabulary.embedding.rows([spec.mask_token]) if own_mask is None else own_mask.to(target.ops.device)
+        )
         self._context = DFlashContext(target.ops, spec, weights.read, dtype)
         self._load_method(weights.read, dtype)
 
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a DFlash spec has at least one tap"
-        slots, rotation = self._ops.plan_slots(rows.slots), self.spec.rotary(rows.indices)
-        for layer, kv, norms in zip(cache.kv.layers, self._context(features), self._context.head_norms, strict=True):
-            layer.store(kv, rotation, norms, slots)
+        rotation = put(self.spec.rotary(rows.indices), self._ops.device)
+        cache.replay(self._store, features, rotation, self._ops.plan_slots(rows.slots), cache.kv)
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
         growth = grow(queries, sampler, branching=True)
@@ -81,16 +84,26 @@ class DFlashDrafter:
     def _load_method(self, tensors: TensorSource, dtype: torch.dtype) -> None:
         self._blocks: BlockLayers = DFlashBlocks(self._ops, self.spec, tensors, dtype)
 
+    def _store(self, features: Tensor, rotation: Tensor, slots: object, cache: KVCache) -> list[Tensor]:
+        for layer, kv, norms in zip(cache.layers, self._context(features), self._context.head_norms, strict=True):
+            layer.store(kv, rotation, norms, slots)
+        return []
+
+    def _layers(self, embeddings: Tensor, attention: Attention, places: Tensor) -> list[Tensor]:
+        return [self._blocks(embeddings * self.spec.embedding_scale, attention, places)]
+
     def _draw(self, slots: Slots, growth: Growth) -> None:
+        logits, ids = growth.sampler.candidates(slots.logits, self._vocabulary.token_ids)  # all slots in one read
         for _, rows in slots.steps(growth):
-            growth.extend(slots.logits[rows], self._vocabulary.token_ids)
+            growth.extend(torch.from_numpy(logits[rows]), ids[rows] if ids is not None and ids.ndim == 2 else ids)
 
     def _run_blocks(self, queries: Sequence[DraftQuery], cache: ModelCache) -> Slots:
         spec, blocks = self.spec, Batch.of(map(self._block, queries))
-        attention = PagedAttention(self._ops, blocks, cache.kv, spec.rotary(blocks.indices), spec.stack.masks)
+        attention = PagedAttention.plan(self._ops, blocks, cache.kv, spec.rotary(blocks.indices), spec.stack.masks)
         embeddings = self._mask.repeat(len(blocks.tokens), 1)
         embeddings[blocks.row_starts[:-1]] = self._vocabulary.embedding.rows([query.tokens[-1] for query in queries])
-        hidden = self._blocks(embeddings * spec.embedding_scale, attention, blocks.row_starts)
+        places = put(places_in_blocks(len(span.tokens) for span in blocks.spans), self._ops.device)
+        (hidden,) = cache.replay(self._layers, embeddings, attention, places)
         ends = blocks.row_starts[1:]
         hidden = hidden[[row for q, end in zip(queries, ends, strict=True) for row in range(end - q.max_tokens, end)]]
         logits = self._vocabulary.head(hidden)

@@ -18,6 +18,7 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.vision.family import Layout, VisionFamily
 from foredraft.models.weights import Weights, require_memory
 from foredraft.ops.protocol import Floats
+from foredraft.ops.quantised import converted
 
 _SETTINGS_FILE = "preprocessor_config.json"
 _TRIAL_SIZE = (150, 37)
@@ -37,10 +38,11 @@ def tower_shapes(name: str, family: VisionFamily) -> Shapes:
 class VisionTower:
     """Runs in float32, on one image at a time, so that an image's rows do not depend on its neighbours."""
 
-    def __init__(self, checkpoint: Checkpoint, family: VisionFamily, weights: Weights) -> None:
+    def __init__(self, checkpoint: Checkpoint, family: VisionFamily, weights: Weights, device: torch.device) -> None:
         self.image_token = family.image_token
         self._checkpoint = checkpoint
         self._family = family
+        self._device = device
         self._weights = weights
         self._shapes = tower_shapes(checkpoint.name, family)
         weights.check(self._shapes, unchecked=lambda name: not name.startswith(family.modules))
@@ -71,7 +73,7 @@ class VisionTower:
         name, (layout, pixels) = self._checkpoint.name, self._prepare(image)
         try:
             with torch.no_grad():
-                states = self._family.encode(self._modules, pixels)
+                states = self._family.encode(self._modules, pixels.to(self._device)).cpu()
         except (RuntimeError, ValueError) as error:
             raise CheckpointError(
                 f"the vision tower of {name} failed ({error}); check its {_SETTINGS_FILE}, or use a smaller image"
@@ -97,10 +99,11 @@ class VisionTower:
 
     @cached_property
     def _modules(self) -> dict[str, nn.Module]:
-        require_memory(f"the vision tower of {self._checkpoint.name}", self._shapes, torch.float32)
+        require_memory(f"the vision tower of {self._checkpoint.name}", self._shapes, torch.float32, self._device)
         with no_init_weights():
             modules = self._family.build()
         for prefix, module in modules.items():
-            module.load_state_dict({key: self._weights.read(prefix + key) for key in module.state_dict()})
-            module.eval()
+            stored = {key: converted(self._weights.read(prefix + key), torch.float32) for key in module.state_dict()}
+            module.load_state_dict(stored)
+            module.to(self._device).eval()
         return modules

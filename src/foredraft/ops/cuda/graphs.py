@@ -1,0 +1,108 @@
+"""Passes as CUDA graphs over persistent input buffers."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.ops.cuda.plans import bucket
+from foredraft.ops.protocol import Pass
+
+_MOST_GRAPHS = 256  # past them, a new size runs kernel by kernel
+
+Capture = Callable[[Callable[[], list[Tensor]]], Callable[[], list[Tensor]]]
+"""Records what a function launches without running it, and gives a function that replays that."""
+
+
+class CudaCapture:
+    """All of one backend's graphs share a pool, as they run one at a time and their outputs are copied at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once all of its graphs are gone
+
+    def __call__(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may use the GPU meanwhile, as NCCL's watchdog and the vision tower do.
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            outputs = function()
+        self._first = self._first or graph
+
+        def replay() -> list[Tensor]:
+            graph.replay()
+            return outputs
+
+        return replay
+
+
+@dataclass(frozen=True)
+class _Graph:
+    buffers: list[Tensor]
+    replay: Callable[[], list[Tensor]]
+
+
+class Graphs:
+    """A `Replay`. The first pass of a size runs for real, which also compiles its kernels, and is captured after.
+
+    So no warm-up touches a cache or a state. Rows past an input's end keep what an earlier pass left there.
+    """
+
+    def __init__(self, capture: Capture | None) -> None:
+        self._capture = capture
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, function: Pass, *arguments: Any) -> list[Tensor]:
+        inputs: list[Tensor] = []
+        key = function, _signature(arguments, inputs)
+        if graph := self._graphs.get(key):
+            _fill(graph.buffers, inputs)
+            return [output.clone() for output in graph.replay()]
+        if len(self._graphs) >= _MOST_GRAPHS:
+            return function(*arguments)
+        buffers = [each.new_zeros((bucket(len(each)), *each.shape[1:])) for each in inputs]
+
+        def run() -> list[Tensor]:
+            unused = iter(buffers)
+            return function(*_with_tensors(arguments, lambda: next(unused)))
+
+        _fill(buffers, inputs)
+        outputs = [output.clone() for output in run()]
+        self._graphs[key] = _Graph(buffers, self._capture(run) if self._capture else run)
+        return outputs
+
+
+def _fill(buffers: list[Tensor], inputs: list[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, inputs, strict=True):
+        buffer[: len(tensor)].copy_(tensor)
+
+
+def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
+    """All that a graph takes as fixed. The tensors are collected on the way."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return bucket(len(value)), value.shape[1:], value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(_signature(each, tensors) for each in value)
+    if is_dataclass(value):
+        return tuple(_signature(getattr(value, field.name), tensors) for field in fields(value))
+    constant: Hashable = value
+    return constant
+
+
+def _with_tensors(value: Any, take: Callable[[], Tensor]) -> Any:
+    """A copy with other tensors, in the order of `_signature`."""
+    if isinstance(value, Tensor):
+        return take()
+    if isinstance(value, list | tuple):
+        return type(value)([_with_tensors(each, take) for each in value])
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(
+            value, **{field.name: _with_tensors(getattr(value, field.name), take) for field in fields(value)}
+        )
+    return value

@@ -1,0 +1,140 @@
+"""Rank 0's side: it starts the other ranks, sends them its calls, and ends them all if one ends."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+import torch
+
+from foredraft.errors import ForedraftError, RankError
+from foredraft.ranks import calls
+from foredraft.ranks.group import Group, Mirrored
+
+_NOTICE_SECONDS = 2  # a broken collective may be felt before its cause is heard
+
+
+class _Followers:
+    """The processes. A follower says None once it has loaded, and after that only why it is ending."""
+
+    def __init__(self, module: str, size: int) -> None:
+        self.connections: list[Connection] = []
+        self.failure: ForedraftError | None = None
+        self.failed = threading.Event()
+        self.listeners: list[Callable[[Exception], None]] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._lock = threading.RLock()
+        for _ in range(1, size):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = sys.executable, "-P", "-m", module, str(theirs.fileno())
+                options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+                # In a session of its own, Ctrl-C reaches rank 0 alone.
+                process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True, **options)
+            self._processes.append(process)
+            self.connections.append(Connection(ours.detach()))
+
+    def hear(self, connection: Any) -> ForedraftError | None:
+        rank = self.connections.index(connection) + 1
+        try:
+            said: ForedraftError | None = connection.recv()
+        except (EOFError, OSError):
+            return RankError(f"rank {rank} ended with status {self._processes[rank - 1].wait()}; load the model again")
+        return said
+
+    def listen(self) -> None:
+        self.end(self.hear(wait(self.connections)[0]) or RankError("a rank spoke out of turn"))
+
+    def end(self, failure: ForedraftError, *, tell: bool = True) -> None:
+        with self._lock:
+            if self.failure is None:
+                self.failure = failure
+                for process in self._processes:
+                    process.kill()
+                    process.wait()
+                self.failed.set()
+                for listener in self.listeners if tell else ():
+                    listener(failure)
+
+
+class Leader(Group):
+    def __init__(self, size: int, module: str, settings: object) -> None:
+        """Each follower runs `module`, and first gets its rank and `settings`."""
+        super().__init__(0, size)
+        self._followers = _Followers(module, size)
+        self._closing = weakref.finalize(self, self._followers.end, RankError("the ranks were closed"), tell=False)
+        self._numbers, self._gone, self._inside = itertools.count(), list[int](), False
+        for rank, connection in enumerate(self._followers.connections, 1):
+            connection.send((rank, settings))
+
+    def gather(self, device: torch.device, loaded: Sequence[Mirrored]) -> None:
+        """Wait until all have loaded their counterparts of `loaded`, and connect."""
+        followers = self._followers
+        for connection in followers.connections:
+            if failure := followers.hear(connection):
+                raise failure
+        threading.Thread(target=followers.listen, daemon=True).start()
+        with tempfile.TemporaryDirectory(prefix="foredraft-ranks-") as folder:
+            try:
+                for connection in followers.connections:
+                    connection.send(os.path.join(folder, "meeting"))
+                self.connect(os.path.join(folder, "meeting"), device)
+            except (RuntimeError, OSError) as error:
+                self._fail(error)
+        if device.type == "cuda":  # Gloo notices a closed socket by itself, but NCCL's kernels would spin for ever
+            backend = self._backend
+            followers.listeners.append(lambda _: backend.abort())
+        for each in loaded:
+            self._keep(each)
+
+    def call(self, method: Any, arguments: Sequence[Any]) -> Any:
+        """A call within a call is not sent, since every rank makes it by itself."""
+        if self._inside:
+            return super().call(method, arguments)
+        self.check()
+        self._inside = True
+        try:
+            gone = [self._gone.pop() for _ in range(len(self._gone))]  # the collector may add more at any time
+            calls.send(self._followers.connections, self, method, arguments, gone)
+            result = super().call(method, arguments)
+        except BaseException as error:  # the ranks are no longer in step
+            self._fail(error)
+        finally:
+            self._inside = False
+        if isinstance(result, Mirrored):
+            self._keep(result)
+        return result
+
+    def check(self) -> None:
+        if failure := self._followers.failure:
+            raise RankError(str(failure))
+
+    def watch(self, on_failure: Callable[[Exception], None]) -> None:
+        self._followers.listeners.append(on_failure)
+        self.check()
+
+    def close(self) -> None:
+        self._closing()
+
+    def _keep(self, each: Mirrored) -> None:
+        each.number = next(self._numbers)
+        weakref.finalize(each, self._gone.append, each.number)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        followers, foreign = self._followers, isinstance(error, RuntimeError | OSError)
+        if foreign:
+            with suppress(KeyboardInterrupt):
+                followers.failed.wait(_NOTICE_SECONDS)
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        followers.end(RankError(f"the ranks stopped when a pass was cut off ({cause}); load the model again"))
+        if foreign:
+            raise RankError(str(followers.failure)) from error
+        raise error

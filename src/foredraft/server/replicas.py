@@ -1,0 +1,194 @@
+"""Engines as deployments of Ray Serve, which places them and replaces those that die. The front stays outside."""
+
+import asyncio
+import logging
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from foredraft.config import DRAFTER_KEYWORDS, EngineConfig, Name
+from foredraft.errors import OptionError
+from foredraft.server.process import Channel, EngineDiedError, EngineProcess
+from foredraft.server.settings import ServerConfig
+
+_HEARTBEAT_SECONDS = 5
+_LEASE_SECONDS = 120  # after which a replica takes its front for dead, and frees the engine
+
+
+class Replica:
+    """Runs in Ray. It passes messages between the front and an engine's process of its own."""
+
+    def __init__(self, config: EngineConfig, cache_share: float) -> None:
+        self._settings = config, cache_share
+        self._process: EngineProcess | None = None
+        self._heard_at = 0.0
+        self._session: asyncio.Task[None] | None = None
+
+    async def messages(self) -> AsyncGenerator[list[Any], None]:
+        """All that came while the last list was on its way, so a slow network never holds the engine back."""
+        if self._session:
+            self._session.cancel()
+            await asyncio.wait([self._session])
+        waiting = asyncio.Queue[Any]()
+        self._heard_at, self._process = time.monotonic(), EngineProcess(*self._settings)
+        self._session = session = asyncio.create_task(self._listen(self._process, waiting))
+        try:
+            while not (session.done() and waiting.empty()):
+                yield [await waiting.get(), *(waiting.get_nowait() for _ in range(waiting.qsize()))]
+        finally:
+            session.cancel()
+
+    async def send(self, messages: list[object]) -> None:
+        self._heard_at = time.monotonic()
+        for message in messages:
+            if self._process:
+                self._process.send(message)
+
+    async def check_health(self) -> None:
+        """Serve calls it every few seconds."""
+        if self._session and time.monotonic() > self._heard_at + _LEASE_SECONDS:
+            self._session.cancel()
+
+    async def _listen(self, process: EngineProcess, waiting: asyncio.Queue[Any]) -> None:
+        ending = EngineDiedError("its front was silent for too long")
+        try:
+            async with aclosing(process.messages()) as messages:
+                async for message in messages:
+                    waiting.put_nowait(message)
+        except EngineDiedError as error:
+            ending = error
+        finally:
+            waiting.put_nowait(ending)
+
+
+class _ReplicaChannel:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._outbox: list[object] = []
+        self._has_mail = asyncio.Event()
+
+    async def messages(self) -> AsyncGenerator[Any, None]:
+        """While Serve is replacing the replica, the call waits for the new one."""
+        self._outbox.clear()
+        stream, sending = self._handle.options(stream=True).messages.remote(), asyncio.create_task(self._deliver())
+        sending.add_done_callback(lambda _: stream.cancel())  # an engine that missed a message cannot be trusted
+        try:
+            async for messages in stream:
+                for message in messages:
+                    if isinstance(message, EngineDiedError):
+                        raise message
+                    yield message
+        except EngineDiedError:
+            raise
+        except Exception as error:  # Ray has many kinds for an actor or a node that is gone
+            raise EngineDiedError(f"Ray reports {type(error).__name__}") from error
+        finally:
+            sending.cancel()
+        raise EngineDiedError("its stream ended")
+
+    def send(self, message: object) -> None:
+        self._outbox.append(message)
+        self._has_mail.set()
+
+    async def _deliver(self) -> None:
+        """One call at a time, as Serve would not keep two in order."""
+        with suppress(Exception):
+            while True:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_mail.wait(), _HEARTBEAT_SECONDS)
+                self._has_mail.clear()
+                messages, self._outbox = self._outbox, []
+                await self._handle.send.remote(messages)
+
+
+@contextmanager
+def deployed(engine: EngineConfig, config: ServerConfig) -> Iterator[list[Channel]]:
+    """A deployment for each replica, so that the front can choose among them."""
+    ray = connected_ray(config.ray_address)
+    from ray import serve
+
+    names = [f"foredraft-{run}-{number}" for run in [uuid.uuid4().hex[:8]] for number in range(config.replicas)]
+    had_serve = any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
+    try:
+        resources, arguments = _placement(ray, engine, config)
+        quiet = {"enable_access_log": False, "log_level": "WARNING"}
+        if not had_serve:
+            serve.start(proxy_location="Disabled", logging_config=quiet)
+        options = {"ray_actor_options": resources, "logging_config": quiet, "graceful_shutdown_timeout_s": 1}
+        deployment = serve.deployment(Replica, max_ongoing_requests=8, **options)
+        targets = [serve.RunTarget(deployment.bind(*arguments), name=name, route_prefix=None) for name in names]
+        try:
+            handles = serve.run_many(targets)
+        except RuntimeError as error:
+            raise OptionError(f"Ray could not start the replicas ({error}); install Foredraft on every node") from error
+        yield [_ReplicaChannel(handle) for handle in handles]
+    finally:
+        with suppress(Exception):  # the cluster may be gone
+            for name in names if config.ray_address else ():
+                serve.delete(name)
+            if config.ray_address and not had_serve and not serve.status().applications:
+                serve.shutdown()
+        ray.shutdown()
+
+
+def connected_ray(address: str | None) -> Any:
+    """The module, connected to the cluster at the address, or to a new Ray that ends with this process."""
+    if address is None:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on Linux too, it keeps Ray on loopback
+    reports = os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") == "1"
+    try:
+        import ray
+        import ray.serve
+        from ray._private.node import Node
+    except ImportError as error:
+        raise OptionError(f"replicas need Ray Serve ({error}); install Foredraft's extra `ray`") from error
+
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:  # replicas on CPUs divide the cores by their threads, so Ray need not count them
+        options |= {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 256 << 20}
+    try:
+        # With no dashboard, that process only gathers usage statistics. Even when they are off it asks the clouds'
+        # metadata addresses where it runs, and Ray has no option to leave it out.
+        with nullcontext() if reports else mock.patch.object(Node, "start_api_server"):
+            ray.init(address or "local", **options)
+    except (OSError, RuntimeError, ValueError) as error:
+        where = f"at {address}" if address else "on this machine"
+        raise OptionError(f"Ray cannot be reached {where} ({error}); check --ray-address") from error
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    return ray
+
+
+def _placement(
+    ray: Any, engine: EngineConfig, config: ServerConfig
+) -> tuple[dict[str, int], tuple[EngineConfig, float]]:
+    """What each replica asks of Ray, and its arguments. Ray shows a replica only its own GPUs."""
+    nodes, count = [node["Resources"] for node in ray.nodes() if node["Alive"]], config.replicas
+    on_cpus = engine.backend == "cpu" or os.environ.get("FOREDRAFT_DEVICE") == "cpu"
+    gpus = engine.tensor_parallel_size if not on_cpus and any(node.get("GPU") for node in nodes) else 0
+    local = config.ray_address is None
+    cores = [len(os.sched_getaffinity(0))] if local else [int(node.get("CPU", 0)) for node in nodes]
+    fitting = (each for each in range(max(cores), 0, -1) if sum(node // each for node in cores) >= count)
+    threads = engine.threads or max(engine.tensor_parallel_size, 1 if gpus and not local else next(fitting, 1))
+    resources = {"num_cpus": 0 if local else threads, "num_gpus": gpus}
+    needs = [(kind, need) for kind, need in (("CPU", resources["num_cpus"]), ("GPU", gpus)) if need]
+    if needs and (room := sum(min(int(node.get(kind, 0)) // need for kind, need in needs) for node in nodes)) < count:
+        raise OptionError(
+            f"Ray has room for {room} replicas with {' and '.join(f'{need} {kind}s' for kind, need in needs)} each, "
+            f"not for {count}; lower --replicas, --tensor-parallel-size or --threads"
+        )
+    neighbours = (
+        1 if gpus or engine.kv_cache_memory_bytes else min(count, max(cores) // threads if not local else count)
+    )
+    names = [_lasting(name) for name in engine.drafter_names]
+    return resources, (replace(engine, model=_lasting(engine.model), drafter=names, threads=threads), 1 / neighbours)
+
+
+def _lasting(name: Name) -> Name:
+    """A replica has another working folder."""
+    return Path(name).resolve() if Path(name).is_dir() and name not in DRAFTER_KEYWORDS else name

@@ -1,0 +1,62 @@
+"""Passes over persistent buffers. With a GPU they are real graphs."""
+
+import pytest
+import torch
+
+from foredraft.batch import Batch, Span, chain_parents
+from foredraft.config import EngineConfig
+from foredraft.engine.loading import load
+from foredraft.ops.protocol import run_directly
+from tests.support import tiny
+
+
+def passes():
+    """Four passes that share a bucket, with other tokens, trees, pages, contexts and numbers of rows."""
+    lengths = [0, 0, 0]
+    for step, (sizes, pages) in enumerate([((9, 6), (0, 1)), ((5, 9), (1, 2)), ((8, 8), (2, 0)), ((5, 5), (0, 1))]):
+        spans = []
+        for size, id in zip(sizes, pages, strict=True):
+            parents = [*chain_parents(size - 2), size - 4, size - 2 - step % 2]
+            own = [2 * id + 1, 2 * id + 2]
+            spans.append(Span(id, tiny.random_tokens(size, step + id), parents, lengths[id], own, num_tentative=3))
+            lengths[id] += size - 2
+        yield Batch.of(spans), [[*range(len(span.tokens) - 3), len(span.tokens) - 2] for span in spans]
+
+
+def contents(cache):
+    return [cache.kv.keys, cache.kv.values, *cache.recurrent._states, *cache.recurrent._histories]
+
+
+def test_replays_with_changed_inputs_equal_the_eager_path_and_padding_touches_nothing(gpu, tiny_hybrid):
+    target = load(EngineConfig(model=tiny_hybrid, drafter="none", backend="cuda")).target
+    replayed, eager = target.new_cache(8, 4), target.new_cache(8, 4)
+    eager.replay = eager.recurrent._replay = run_directly
+    for part in (*contents(replayed), *contents(eager)):
+        part.fill_(7)  # page 0 and seat 3 are nobody's, and a seat is cleared when it is taken
+    earlier = []
+    for batch, paths in passes():
+        found, expected = (target.forward(batch, cache, taps=[1, 4]) for cache in (replayed, eager))
+        earlier.append(((found.hidden, found.features), (expected.hidden, expected.features)))
+        for cache in (replayed, eager):
+            cache.commit(batch.spans, paths)
+        for own, wanted in zip(contents(replayed), contents(eager), strict=True):
+            torch.testing.assert_close(own.cpu(), wanted.cpu(), rtol=0, atol=1e-4)
+    for found, expected in earlier:  # a later replay must not overwrite them
+        torch.testing.assert_close([each.cpu() for each in found], [each.cpu() for each in expected], rtol=0, atol=1e-4)
+    assert (len(replayed.replay), len(replayed.recurrent._replay)) == (1, 1)
+    assert all((part.cpu() == 7).all() for part in (replayed.kv.keys[:, [0, 7]], replayed.recurrent._states[0][3]))
+
+
+def test_the_pretended_gpu_catches_what_a_real_one_would(pretended, tiny_llama):
+    ops = load(EngineConfig(model=tiny_llama, drafter="none", backend="cuda")).target.ops
+    remote, factors = torch.ones(2).to(ops.device), iter([2, 3, 4])
+    with pytest.raises(AssertionError, match="both devices"):
+        remote + torch.ones(2)
+    with pytest.raises(AssertionError, match="reads back"):
+        ops.replay()(lambda rows: [rows * rows[0].item()], remote)
+
+    def with_a_constant(rows):
+        return [rows * next(factors)]
+
+    replay = ops.replay()
+    assert [replay(with_a_constant, remote * each)[0].tolist() for each in (1, 1, 5)] == [[2, 2], [3, 3], [15, 15]]
