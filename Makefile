@@ -3,7 +3,7 @@ PROMPT ?= A baker has 12 trays with 8 rolls on each, and sells 57 rolls. How man
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint programs
+.PHONY: run test gpu lint programs
 
 run: export FOREDRAFT_PROMPT := $(value PROMPT)
 run: .venv/product.stamp
@@ -12,6 +12,12 @@ run: .venv/product.stamp
 
 test: .venv/product.stamp .venv/tools.stamp programs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The GPU's tests and its benchmark. BENCH takes the flags of benchmarks/gpu.py.
+gpu: .venv/product.stamp .venv/tools.stamp
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU; install its CUDA build in .venv")'
+	$(BIN)/pytest tests/gpu tests/ops tests/models/test_fp8.py
+	$(BIN)/python -m benchmarks.gpu $(BENCH)
 
 lint: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/ruff check .

@@ -1,12 +1,11 @@
 """Plain decoding against the memory's bandwidth, and the cost of 8 verified rows.
 
-    python benchmarks/architectures.py [--model hybrid, moe, or a real model] [--weights int8]
+    python -m benchmarks.architectures [--model hybrid, moe, or a real model] [--weights int8]
 
 The hybrid and the MoE have random weights. The MoE takes 7 GB of memory, and as much temporary disk.
 """
 
 import argparse
-import json
 import math
 import random
 import statistics
@@ -16,18 +15,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
+from benchmarks import random_models
 from foredraft import SamplingParams
 from foredraft.batch import Batch, Span, chain_parents, pages_for
 from foredraft.bench.bandwidth import readers, step_bytes
 from foredraft.bench.results import processor_name
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
-from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.spec import TargetSpec
 from foredraft.models.target import Target
 
 CONTEXT_TOKENS = 128
@@ -46,16 +41,6 @@ MODELS = {
 }
 
 
-def save_random(folder: Path, config: dict[str, object]) -> None:
-    (folder / "config.json").write_text(json.dumps(config))
-    spec, tensors = TargetSpec.read(Checkpoint(folder)), {}
-    for name, shape in spec.tensor_shapes(own_head=not spec.tied).items():
-        tensors[name] = torch.empty(shape, dtype=torch.bfloat16).normal_(std=shape[-1] ** -0.5)
-    save_file(tensors, folder / "model.safetensors")
-    words = Tokenizer(models.WordLevel({str(id): id for id in range(spec.vocab_size)}, "0"))
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-
-
 def verifier(target: Target, num_rows: int) -> Callable[[], None]:
     """A pass and its commit, all rows accepted. Random tokens choose their experts apart, which is the worst case."""
     pages = range(pages_for(CONTEXT_TOKENS + num_rows))
@@ -64,25 +49,29 @@ def verifier(target: Target, num_rows: int) -> Callable[[], None]:
     def run(count: int, num_cached: int) -> None:
         tokens = random.choices(range(target.spec.vocab_size), k=count)
         span = Span(0, tokens, chain_parents(count), num_cached, pages, num_tentative=count - 1)
-        target.logits(target.forward(Batch.of([span]), cache).hidden)
+        target.head(target.forward(Batch.of([span]), cache).hidden)[0, 0].item()  # which waits for a GPU
         cache.commit([span], [range(count)])
 
     run(CONTEXT_TOKENS, 0)
     return lambda: run(num_rows, CONTEXT_TOKENS)
 
 
-def measure(name: str, weights: str, num_turns: int) -> None:
+def measure(name: str, weights: str, num_turns: int, backend: str = "auto", num_rows: int = 8) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if name in MODELS:
-            save_random(Path(folder), MODELS[name])
+            random_models.save_target(Path(folder), MODELS[name])
         model = Path(folder) if name in MODELS else name
-        engine = load(EngineConfig(model=model, weights=weights, drafter="none", max_num_seqs=1)).engine()
+        engine = load(
+            EngineConfig(
+                model=model, weights=weights, backend=backend, drafter="none", max_num_seqs=1, prefix_cache_bytes=0
+            )
+        ).engine()
     target = engine.target
     engine.submit(range(CONTEXT_TOKENS), SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     engine.step()
     read_bytes, reads = readers(target.ops)
     ways = {f"read {number}": way for number, way in enumerate(reads)}
-    arms = ways | {"plain": engine.step, "1 row": verifier(target, 1), "8 rows": verifier(target, 8)}
+    arms = ways | {"plain": engine.step, "1 row": verifier(target, 1), "rows": verifier(target, num_rows)}
     times: dict[str, list[float]] = {arm: [] for arm in arms}
     for _ in range(num_turns):
         for arm, call in arms.items():
@@ -96,7 +85,7 @@ def measure(name: str, weights: str, num_turns: int) -> None:
     print(f"\n{name}: {size / 1e9:.2f}B parameters, {read / 1e9:.2f} GB read for a token, {target.ops.description}")
     print(f"bandwidth: {limit / 1e9:.1f} GB/s")
     print(f"plain decoding: {1 / seconds['plain']:.1f} tokens/s, {read / seconds['plain'] / limit:.0%} of the limit")
-    print(f"8 verified rows: {seconds['8 rows'] * 1e3:.1f} ms, {seconds['8 rows'] / seconds['1 row']:.2f} times 1 row")
+    print(f"{num_rows} rows: {seconds['rows'] * 1e3:.1f} ms, {seconds['rows'] / seconds['1 row']:.2f} times 1 row")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from dataclasses import fields, is_dataclass, replace
 
 import torch
+from triton.runtime import interpreter
 
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.cuda.backend import CudaOps
@@ -10,6 +11,31 @@ from foredraft.ops.device import HOST
 
 HAS_GPU = torch.cuda.is_available()
 KERNELS = [*supported_instruction_sets(), "cuda"]
+
+
+def _hasten_the_interpreter():
+    """It works out overflow checks that it never applies, and patches its language anew for every helper call."""
+    builder, launch, call = (
+        interpreter.interpreter_builder,
+        interpreter.GridExecutor.__call__,
+        interpreter.InterpretedFunction.__call__,
+    )
+    builder.options, patched = replace(builder.options, sanitize_overflow=False), set()
+
+    def launch_afresh(*arguments, **constants):
+        patched.clear()
+        return launch(*arguments, **constants)
+
+    def call_patching_once(helper, *arguments, **constants):
+        if helper.fn.__module__ in patched:
+            return helper.rewrite()(*arguments, **constants)
+        patched.add(helper.fn.__module__)
+        return call(helper, *arguments, **constants)
+
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch_afresh, call_patching_once
+
+
+_hasten_the_interpreter()
 
 
 def kernels(name, threads=2):

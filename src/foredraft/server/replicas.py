@@ -17,6 +17,7 @@ from foredraft.errors import OptionError
 from foredraft.server.process import Channel, EngineDiedError, EngineProcess
 from foredraft.server.settings import ServerConfig
 
+_LIST_SECONDS = 0.01  # Ray takes milliseconds for each item of a stream, and would fall behind faster steps
 _HEARTBEAT_SECONDS = 5
 _LEASE_SECONDS = 120  # after which a replica takes its front for dead, and frees the engine
 
@@ -25,13 +26,14 @@ class Replica:
     """Runs in Ray. It passes messages between the front and an engine's process of its own."""
 
     def __init__(self, config: EngineConfig, cache_share: float) -> None:
+        _listen_on_the_nodes_address()
         self._settings = config, cache_share
         self._process: EngineProcess | None = None
         self._heard_at = 0.0
         self._session: asyncio.Task[None] | None = None
 
     async def messages(self) -> AsyncGenerator[list[Any], None]:
-        """All that came while the last list was on its way, so a slow network never holds the engine back."""
+        """Each list has all that came since the last."""
         if self._session:
             self._session.cancel()
             await asyncio.wait([self._session])
@@ -41,6 +43,7 @@ class Replica:
         try:
             while not (session.done() and waiting.empty()):
                 yield [await waiting.get(), *(waiting.get_nowait() for _ in range(waiting.qsize()))]
+                await asyncio.sleep(_LIST_SECONDS)
         finally:
             session.cancel()
 
@@ -65,6 +68,17 @@ class Replica:
             ending = error
         finally:
             waiting.put_nowait(ending)
+
+
+def _listen_on_the_nodes_address() -> None:
+    """Serve would open a replica's own port on every interface, even in a Ray that is on loopback."""
+    from ray import util
+    from ray._common.network_utils import build_address
+    from ray.serve._private import replica
+
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        address = build_address(util.get_node_ip_address(), 0)
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 
 
 class _ReplicaChannel:

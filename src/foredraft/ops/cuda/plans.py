@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from foredraft.batch import PAGE_SIZE, Visibility, pages_for
-from foredraft.ops.cuda.launch import parts, power_of_two
+from foredraft.ops.cuda.launch import INTERPRETED, parts, power_of_two
 from foredraft.ops.device import put
 from foredraft.ops.protocol import Scan
 
 _LEAST_LIST = 4096
-_LEAST_TASKS = 128  # with a program for each key head, they fill a GPU
-_MOST_SPLITS = 32
+_LEAST_TASKS = 8 if INTERPRETED else 128  # with a program for each key head, they fill a GPU
+_MOST_SPLITS, _MOST_SPLIT_ROWS = 32, 512  # the second bounds the memory of the partial sums
 _LEAST_SPLIT_PAGES = 2
 
 
@@ -52,7 +52,7 @@ def plan_views(visibility: Visibility, device: torch.device) -> Views:
     """A task is a tile of one request's rows and a stretch of its context. Few tiles get many stretches each."""
     spans, size = list(itertools.pairwise(visibility.row_starts)), bucket(len(visibility.begins))
     tile_rows = 4 if all(end - start <= 4 for start, end in spans) else 16
-    capacity, max_splits = max(_LEAST_TASKS, size), max(1, min(_MOST_SPLITS, 4 * _LEAST_TASKS // size))
+    capacity, max_splits = max(_LEAST_TASKS, size), max(1, min(_MOST_SPLITS, _MOST_SPLIT_ROWS // size))
     wanted_splits = min(max_splits, capacity // sum(parts(end - start, tile_rows) for start, end in spans))
     tasks: list[tuple[int, ...]] = []
     rows: list[tuple[int, ...]] = []

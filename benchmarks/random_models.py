@@ -1,0 +1,39 @@
+"""Checkpoints of a given shape with random weights."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.formats import DrafterConfig
+from foredraft.layers.shapes import Shapes
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import TargetSpec
+
+
+def save_target(folder: Path, config: dict[str, object]) -> TargetSpec:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    spec = TargetSpec.read(Checkpoint(folder))
+    _save_weights(folder, spec.tensor_shapes(own_head=not spec.tied))
+    words = Tokenizer(models.WordLevel({str(id): id for id in range(spec.vocab_size)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return spec
+
+
+def save_drafter(folder: Path, config: dict[str, object], target: TargetSpec) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    _save_weights(folder, DFlashSpec.read(DrafterConfig.recognise(str(folder), config), target).tensor_shapes())
+
+
+def _save_weights(folder: Path, shapes: Shapes) -> None:
+    tensors = {
+        name: torch.empty(shape, dtype=torch.bfloat16).normal_(std=shape[-1] ** -0.5) for name, shape in shapes.items()
+    }
+    save_file(tensors, folder / "model.safetensors")
