@@ -17,6 +17,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-draws", action="store_true", help="compare coupled sampling on 200,000 seeds, not 20,000")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

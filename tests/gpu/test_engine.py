@@ -15,6 +15,7 @@ from foredraft.engine.loading import load
 from foredraft.engine.reply import Extras
 from foredraft.ops import create_ops
 from foredraft.ops.cuda import backend, linear
+from foredraft.ops.protocol import MOST_REPLAY_BYTES
 from foredraft.sampling import processing
 from foredraft.sampling.readback import shaped
 from tests.support import mtp, tiny, vision
@@ -116,7 +117,9 @@ def test_a_step_reads_back_once_for_the_target_and_once_for_a_dflash_drafter(tin
 
 def test_the_pool_is_sized_by_the_gpus_free_memory(tiny_llama, pretended):
     loaded = load(EngineConfig(model=tiny_llama, drafter="none"))
-    assert loaded.limits().num_pages * loaded.target.cache_shape.page_bytes == pytest.approx(0.8 * FREE_BYTES, rel=0.01)
+    assert loaded.limits().num_pages * loaded.target.cache_shape.page_bytes == pytest.approx(
+        0.9 * (FREE_BYTES - MOST_REPLAY_BYTES), rel=0.01
+    )
     with pytest.raises(ForedraftError, match="takes 2 of the GPUs from number 0 on, but PyTorch sees 1"):
         load(EngineConfig(model=tiny_llama, tensor_parallel_size=2))
 
@@ -129,6 +132,15 @@ def test_images_and_their_deepstack_rows_reach_the_device(tmp_path, gpu):
             return llm.chat([vision.user(vision.PICTURES[2], "And this?")], greedy(3)).token_ids
 
     assert reply("cuda") == reply("cpu")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+def test_two_gpus_give_the_cpus_tokens(tiny_hybrid, gpu):
+    def run(**options):
+        with LLM(tiny_hybrid, drafter="ngram", **SMALL | options) as llm:
+            return [each.token_ids for each in llm.generate(PROMPTS, [greedy(20, ignore_eos=True), SEEDED])]
+
+    assert run(backend="cuda", tensor_parallel_size=2) == run(backend="cpu")
 
 
 def test_fp16_weights_stay_fp16(tmp_path, gpu):

@@ -6,6 +6,7 @@ import torch
 from foredraft.batch import Batch, Span, chain_parents
 from foredraft.config import EngineConfig
 from foredraft.engine.loading import load
+from foredraft.ops.cuda import graphs
 from foredraft.ops.protocol import run_directly
 from tests.support import tiny
 
@@ -45,6 +46,19 @@ def test_replays_with_changed_inputs_equal_the_eager_path_and_padding_touches_no
         torch.testing.assert_close([each.cpu() for each in found], [each.cpu() for each in expected], rtol=0, atol=1e-4)
     assert (len(replayed.replay), len(replayed.recurrent._replay)) == (1, 1)
     assert all((part.cpu() == 7).all() for part in (replayed.kv.keys[:, [0, 7]], replayed.recurrent._states[0][3]))
+
+
+def test_a_size_whose_buffers_would_be_too_many_runs_without_a_graph(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_REPLAY_BYTES", 100)
+    captured, first_runs = [], []
+    replay = graphs.Graphs(lambda run: captured.append(run) or run, lambda: first_runs.append(1))
+
+    def double(rows):
+        return [2 * rows]
+
+    for size in (4, 16, 16, 3):
+        assert replay(double, torch.arange(size).float())[0][:size].tolist() == list(range(0, 2 * size, 2))
+    assert (len(captured), len(first_runs)) == (1, 2)
 
 
 def test_the_pretended_gpu_catches_what_a_real_one_would(pretended, tiny_llama):

@@ -134,13 +134,21 @@ def test_the_target_alone(pair, plain):
     assert misfits(plain, pair.exact()) == []
 
 
-@pytest.mark.parametrize("verifier", ["coupled", "rejection"])
 @pytest.mark.parametrize("method", [*families.METHODS, "mtp"])
-def test_speculation_keeps_the_distribution(pair, plain, method, verifier):
-    tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=verifier == "coupled"))
+def test_the_ratio_rule_keeps_the_distribution(pair, plain, method):
+    tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=False))
     assert misfits(tokens, pair.exact()) == []
     assert 0.002 < deep_share < 0.8
-    assert np.array_equal(tokens, plain) == (verifier == "coupled")
+    assert not np.array_equal(tokens, plain)
+
+
+@pytest.mark.parametrize("method", [*families.METHODS, "mtp"])
+def test_coupled_drafts_give_the_targets_own_draws(pair, plain, method, pytestconfig):
+    """Equal tokens have the frequencies that `test_the_target_alone` checks, and one unequal seed would show."""
+    draws = DRAWS if pytestconfig.getoption("--all-draws") else DRAWS // 10
+    tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=True), draws)
+    assert np.array_equal(tokens, plain[:draws])
+    assert 0.002 < deep_share < 0.8
 
 
 def test_the_ratio_rule_sees_the_drafters_truncated_distribution(pair):

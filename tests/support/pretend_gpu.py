@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
 GPU = torch.device("cuda", 0)
-FREE_BYTES = 20_000_000
+FREE_BYTES = 3_000_000_000
 
 _READS = {"cpu", "tolist", "item", "__bool__", "__int__", "__float__", "__index__", "equal", "unique", "nonzero"}
 _MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type"}

@@ -67,6 +67,10 @@ def bench(
             results.append([])
             for level in levels:
                 progress.update(task, description=terminal.visible(f"{Path(name).name}, concurrency {level}"))
+                if (
+                    loaded.target.ops.num_first_runs
+                ):  # a GPU records a graph for each new size, which is not to be timed
+                    race.run(name, tokens, level)
                 results[-1].append(race.run(name, tokens, level, lambda share: progress.advance(task, share)))
 
     setup = {

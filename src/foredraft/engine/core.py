@@ -106,6 +106,7 @@ class Engine:
         for reply in replies:
             if reply.started_at is None:
                 reply.started_at, reply.cached_tokens = self.clock(), reply.request.num_cached
+        num_first_runs = self.target.ops.num_first_runs
         repeatable = not self._memory.is_recurrent  # a pass moves recurrent states
         decoding, lap = not any(work.request.prefilling for work in scheduled), self.stopwatch.lap
         try:
@@ -130,7 +131,11 @@ class Engine:
             self.drafting.observe(
                 proposal, replies, batch, paths, output.features, self._memory.pages.rules.num_stale_pages
             )
-            self.drafting.learn(proposal, replies, [walk.tokens if walk else () for walk in walks], decoding)
+            tokens, timed = (
+                [walk.tokens if walk else () for walk in walks],
+                self.target.ops.num_first_runs == num_first_runs,
+            )
+            self.drafting.learn(proposal, replies, tokens, decoding=decoding, timed=timed)
             lap("draft")
             for reply, span in zip(replies, batch.spans, strict=True):
                 self._memory.settle(reply.request, span.num_cached)

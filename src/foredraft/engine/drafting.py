@@ -104,7 +104,13 @@ class Drafting:
                 proposal.seconds[source] += self.clock() - started
 
     def learn(
-        self, proposal: Proposal, replies: Sequence[Reply], tokens: Sequence[Sequence[int]], decoding: bool
+        self,
+        proposal: Proposal,
+        replies: Sequence[Reply],
+        tokens: Sequence[Sequence[int]],
+        *,
+        decoding: bool,
+        timed: bool,
     ) -> None:
         """`tokens` are the target's, for each request. `decoding` says that the pass held no prefill."""
         for source, health in self._healths.items():
@@ -112,8 +118,8 @@ class Drafting:
                 if (draft := drafts[source]) and (draft.tokens or _has_weights(self.followers[source].drafter)):
                     health.record(1 + draft.num_right(tokens[index]), replies[index].rules.params.temperature)
         if self.planner and proposal.plan:
-            seconds = proposal.verified_at - proposal.made_at if decoding else None
-            drafting = list(zip(proposal.seconds, proposal.asked, strict=True))
+            seconds = proposal.verified_at - proposal.made_at if decoding and timed else None
+            drafting = [(spent, count * timed) for spent, count in zip(proposal.seconds, proposal.asked, strict=True)]
             self.planner.learn(proposal.plan, [tokens[index] for index in proposal.offered], drafting, seconds)
 
     def release(self, request_id: int) -> None:

@@ -13,14 +13,17 @@ from foredraft.config import EngineConfig
 from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
 from foredraft.memory import format_bytes
 from foredraft.models.spec import TargetSpec
+from foredraft.models.vision.tower import tower_shapes
 from foredraft.models.weights import weight_bytes
 from foredraft.ops.device import HOST, free_bytes
+from foredraft.ops.protocol import MOST_REPLAY_BYTES
 from foredraft.request import SamplingParams
 
 _log = logging.getLogger(__name__)
 
 _CACHE_SHARE_OF_FREE_MEMORY = 0.6
-_CACHE_SHARE_OF_A_GPU = 0.8  # the rest is for activations, logits and graphs
+_CACHE_SHARE_OF_A_GPU = 0.9  # of what `_working_bytes` leaves
+_MOST_MPS_BYTES = 2**31 - 1  # its pool is one tensor, in memory that the system shares
 _COPIES_SHARE_OF_A_GPU = 0.1  # for the prefix cache's recurrent states, which lie outside the pool
 _PREFIX_SHARE_OF_WEIGHTS = 0.25
 _LEAST_PREFIX_BYTES = 192_000_000
@@ -52,12 +55,12 @@ class Limits:
         """Call it with the weights loaded. The sizes are one rank's, and ranks on CPUs share the free memory."""
         length, on_host = wanted_length(config, spec), device == HOST
         free = free_bytes(device) // (config.tensor_parallel_size if on_host else 1)
-        share = (
-            _CACHE_SHARE_OF_FREE_MEMORY
-            if on_host
-            else _CACHE_SHARE_OF_A_GPU - _COPIES_SHARE_OF_A_GPU * bool(target.recurrent)
-        )
-        budget = int(cache_share * (config.kv_cache_memory_bytes or free * share))
+        usual = free * _CACHE_SHARE_OF_FREE_MEMORY
+        if not on_host:
+            share = _CACHE_SHARE_OF_A_GPU - _COPIES_SHARE_OF_A_GPU * bool(target.recurrent)
+            usual = share * max(free / 4, free - _working_bytes(config, spec))
+            usual = min(usual, _MOST_MPS_BYTES) if device.type == "mps" else usual
+        budget = int(cache_share * (config.kv_cache_memory_bytes or usual))
         seat_bytes, seats = target.seat_bytes + drafter.seat_bytes, config.max_num_seqs
         most_draft_pages = seats * pages_for(length) if on_host else budget
         if drafter.window and on_host:  # the pages behind its window go back to the system
@@ -108,6 +111,13 @@ class Limits:
                 f"the prompt is too long: it has {'' if exact else 'at least '}{num_tokens} tokens, and prompt and "
                 f"reply must fit in {self.max_model_len} (--max-model-len); shorten it"
             )
+
+
+def _working_bytes(config: EngineConfig, spec: TargetSpec) -> int:
+    """What a GPU will need beside the weights and the pool: logits and their copies, graphs, and a vision tower."""
+    logits = 3 * config.max_num_batched_tokens * spec.vocab_size * torch.float32.itemsize
+    tower = 2 * weight_bytes(tower_shapes(spec.name, spec.vision), torch.float32) if spec.vision else 0
+    return logits + MOST_REPLAY_BYTES * (2 if spec.stack.delta else 1) + tower
 
 
 def _seats(wanted: int, seat_bytes: int, budget: int, for_pages: int) -> int:

@@ -1,5 +1,6 @@
 """Builds an engine from its options."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -102,14 +103,13 @@ def load(config: EngineConfig) -> Loaded:
 
 def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded, list[Selected]]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
-    if config.threads is not None:
-        torch.set_num_threads(config.threads // config.tensor_parallel_size)  # PyTorch and the kernels share one pool
     size, checkpoint = config.tensor_parallel_size, Checkpoint(config.model)
     threads = config.threads or torch.get_num_threads()
     spec = TargetSpec.read(checkpoint)
     wanted_length(config, spec)
     check_divisible(spec.name, spec.stack, size)
-    ops = create_ops(config.backend, max(1, threads // size), 0, size)
+    torch.set_num_threads(own_threads := max(1, threads // size))  # PyTorch and the kernels share one pool
+    ops = create_ops(config.backend, own_threads, 0, size)
     require_least_memory(ops, spec, config.weights, size)
     selection = select_drafters(config, checkpoint, spec, or_lookup=or_lookup)
     tokenizer = Tokenizer(checkpoint, vision=spec.vision is not None)
@@ -117,7 +117,9 @@ def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded
         target = Target(ops, checkpoint, spec, config.weights)
     else:
         Weights(checkpoint)  # one download, and not one for each rank
-        group = Leader(size, "foredraft.engine.rank", (config, max(1, threads // size)))
+        group = Leader(size, "foredraft.engine.rank", (config, own_threads))
+        if config.threads is None:
+            weakref.finalize(group, torch.set_num_threads, threads)
         try:
             target = Target(ops, checkpoint, spec, config.weights, group)
             group.gather(ops.device, target.mirrored)

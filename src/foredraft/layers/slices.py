@@ -47,7 +47,7 @@ def sliced_shape(shape: StackShape, size: int) -> StackShape:
 
 
 def sliced_tensors(tensors: TensorSource, shape: StackShape, group: Group) -> TensorSource:
-    """Matrices are mapped from their files, so the other ranks' rows are never read."""
+    """Matrices are mapped from their files, so a rank holds a whole one only while it unpacks or rounds it."""
     return tensors if group.size == 1 else lambda name: _slice(name, tensors(name), shape, group)
 
 

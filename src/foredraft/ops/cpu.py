@@ -100,6 +100,7 @@ class CpuOps:
     device = HOST
     more_precisions = ()
     device_race = None
+    num_first_runs = 0
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         supported = supported_instruction_sets()

@@ -6,7 +6,7 @@ import os
 import torch
 from torch import Tensor
 
-from foredraft.errors import InsufficientMemoryError, OptionError
+from foredraft.errors import ForedraftError, InsufficientMemoryError, OptionError
 from foredraft.memory import Region, available_bytes, format_bytes
 
 HOST = torch.device("cpu")
@@ -34,6 +34,15 @@ def devices_for(num_ranks: int) -> list[torch.device]:
 def put(tensor: Tensor, device: torch.device) -> Tensor:
     """CUDA has copied the source aside when the call returns, so there it need not wait for the work before it."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def check_alive(device: torch.device) -> None:
+    """After some faults, such as an illegal access, CUDA refuses everything for the rest of the process."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            raise ForedraftError(f"{device} has failed for good ({error}); start again") from error
 
 
 def free_bytes(device: torch.device) -> int:

@@ -25,6 +25,9 @@ DeviceRace = Callable[[Tensor, Keys], Tensor]
 Pass = Callable[..., list[Tensor]]
 """Work on the device alone: it reads nothing back, and changes nothing on the host but its own arguments."""
 
+MOST_REPLAY_BYTES = 1 << 30
+"""That one `Replay` keeps for its recordings' inputs and outputs."""
+
 STATE_COLUMNS = 32
 """A recurrent state is stored in panels of this many columns."""
 
@@ -191,6 +194,10 @@ class Ops(Protocol):
     @property
     def more_precisions(self) -> Collection[torch.dtype]:
         """Those of fp16 and FP8 in which a checkpoint's weights can stay."""
+
+    @property
+    def num_first_runs(self) -> int:
+        """Of passes that were compiled and recorded, and whose time so says nothing about later ones."""
 
     @property
     def device_race(self) -> DeviceRace | None:

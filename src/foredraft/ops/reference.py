@@ -149,6 +149,7 @@ class TorchCacheLayer:
 
 class TorchOps:
     draft_precision = "auto"
+    num_first_runs = 0
 
     def __init__(self, device: torch.device = HOST) -> None:
         self.device = device

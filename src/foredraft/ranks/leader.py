@@ -9,6 +9,8 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
@@ -30,6 +32,8 @@ class _Followers:
         self.failure: ForedraftError | None = None
         self.failed = threading.Event()
         self.listeners: list[Callable[[Exception], None]] = []
+        self.folder = tempfile.TemporaryDirectory(prefix="foredraft-ranks-")  # NCCL reads it for as long as it lives
+        self.abort: Callable[[], None] | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lock = threading.RLock()
         for _ in range(1, size):
@@ -61,6 +65,11 @@ class _Followers:
                     process.kill()
                     process.wait()
                 self.failed.set()
+                if self.abort:  # it frees the waiting kernels at once, but returns only when their graphs are gone
+                    with suppress(RuntimeError):  # no thread starts while Python exits
+                        threading.Thread(target=self.abort, daemon=True).start()
+                else:
+                    self.folder.cleanup()
                 for listener in self.listeners if tell else ():
                     listener(failure)
 
@@ -82,16 +91,24 @@ class Leader(Group):
             if failure := followers.hear(connection):
                 raise failure
         threading.Thread(target=followers.listen, daemon=True).start()
-        with tempfile.TemporaryDirectory(prefix="foredraft-ranks-") as folder:
+        meeting_file, connected = os.path.join(followers.folder.name, "meeting"), Future[None]()
+
+        def connect() -> None:
             try:
                 for connection in followers.connections:
-                    connection.send(os.path.join(folder, "meeting"))
-                self.connect(os.path.join(folder, "meeting"), device)
-            except (RuntimeError, OSError) as error:
-                self._fail(error)
-        if device.type == "cuda":  # Gloo notices a closed socket by itself, but NCCL's kernels would spin for ever
-            backend = self._backend
-            followers.listeners.append(lambda _: backend.abort())
+                    connection.send(meeting_file)
+                self.connect(meeting_file, device)
+                connected.set_result(None)
+            except Exception as error:
+                connected.set_exception(error)
+
+        threading.Thread(target=connect, daemon=True).start()  # NCCL would wait for a dead rank without end
+        while not wait_for([connected], 0.1).done:
+            self.check()
+        if error := connected.exception():
+            self._fail(error)
+        if device.type == "cuda":  # Gloo notices a closed socket by itself
+            followers.abort = self._backend.abort
         for each in loaded:
             self._keep(each)
 

@@ -16,6 +16,8 @@ from foredraft.sampling.noise import Stream
 from foredraft.sampling.processing import TEMPERATURE_RANGE
 from foredraft.sampling.verify import Walk
 
+_SHAPED_ROWS = 64  # at a time, as sorting for top-p takes ten times their memory
+
 
 def read_back(logits: Tensor, walks: Sequence[Walk], race: DeviceRace | None, *, coupled: bool) -> tuple[Floats, float]:
     """The rows that the host must sample from, to which the walks then point, and the largest of all logits.
@@ -35,7 +37,9 @@ def read_back(logits: Tensor, walks: Sequence[Walk], race: DeviceRace | None, *,
         if shaping[0] > 0:
             places, (all_rules, indices) = _rows(alike, logits.device), _draws(alike)
             keys = noise.keys([rules.seed for rules in all_rules], Stream.TARGET, indices)
-            tokens[places] = race(shaped(logits[places], *shaping), keys)
+            for start in range(0, len(keys), _SHAPED_ROWS):
+                some = slice(start, start + _SHAPED_ROWS)
+                tokens[places[some]] = race(shaped(logits[places[some]], *shaping), keys[some])
     parts = [logits.max()[None], tokens.float()]  # token ids are far below 2^24, so float32 holds them
     if whole:
         parts.append(logits[_rows(whole, logits.device)].flatten())

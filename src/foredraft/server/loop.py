@@ -10,6 +10,7 @@ from typing import Any
 from foredraft.engine.loading import Loaded
 from foredraft.engine.reply import Reply
 from foredraft.errors import RankError
+from foredraft.ops.device import check_alive
 from foredraft.server.errors import ApiError
 from foredraft.server.messages import Chat, Event, Generate, Load, Ready, Task
 from foredraft.server.preparation import Prepared, Preparer
@@ -52,7 +53,7 @@ class EngineLoop:
         )
 
     def run(self) -> None:
-        """Until a rank ends."""
+        """Until a rank or the GPU fails."""
         self._engine.target.group.watch(lambda failure: self._inbox.put((0, failure)))
         while True:
             self._report()
@@ -98,6 +99,7 @@ class EngineLoop:
             raise
         except Exception as error:  # whatever was in the pass may be the cause, and the waiting requests can go on
             failure, waiting = _unexpected(error), set(engine.scheduler.waiting)
+            check_alive(engine.target.ops.device)
             for id, job in list(self._jobs.items()):
                 if any(not reply.finish_reason and reply.request not in waiting for reply in job.replies):
                     self._end(id, failure)

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from foredraft.config import DRAFTER_KEYWORDS, EngineConfig, Name
 from foredraft.errors import OptionError
 from foredraft.server.process import Channel, EngineDiedError, EngineProcess
@@ -25,7 +27,9 @@ _LEASE_SECONDS = 120  # after which a replica takes its front for dead, and free
 class Replica:
     """Runs in Ray. It passes messages between the front and an engine's process of its own."""
 
-    def __init__(self, config: EngineConfig, cache_share: float) -> None:
+    def __init__(self, config: EngineConfig, cache_share: float, on_cpus: bool) -> None:
+        if on_cpus:  # Ray hides no GPU from a replica that asked for none
+            os.environ["FOREDRAFT_DEVICE"] = "cpu"
         _listen_on_the_nodes_address()
         self._settings = config, cache_share
         self._process: EngineProcess | None = None
@@ -180,13 +184,13 @@ def connected_ray(address: str | None) -> Any:
 
 def _placement(
     ray: Any, engine: EngineConfig, config: ServerConfig
-) -> tuple[dict[str, int], tuple[EngineConfig, float]]:
+) -> tuple[dict[str, int], tuple[EngineConfig, float, bool]]:
     """What each replica asks of Ray, and its arguments. Ray shows a replica only its own GPUs."""
     nodes, count = [node["Resources"] for node in ray.nodes() if node["Alive"]], config.replicas
     on_cpus = engine.backend == "cpu" or os.environ.get("FOREDRAFT_DEVICE") == "cpu"
     gpus = engine.tensor_parallel_size if not on_cpus and any(node.get("GPU") for node in nodes) else 0
     local = config.ray_address is None
-    cores = [len(os.sched_getaffinity(0))] if local else [int(node.get("CPU", 0)) for node in nodes]
+    cores = [_num_cores()] if local else [int(node.get("CPU", 0)) for node in nodes]
     fitting = (each for each in range(max(cores), 0, -1) if sum(node // each for node in cores) >= count)
     threads = engine.threads or max(engine.tensor_parallel_size, 1 if gpus and not local else next(fitting, 1))
     resources = {"num_cpus": 0 if local else threads, "num_gpus": gpus}
@@ -194,13 +198,22 @@ def _placement(
     if needs and (room := sum(min(int(node.get(kind, 0)) // need for kind, need in needs) for node in nodes)) < count:
         raise OptionError(
             f"Ray has room for {room} replicas with {' and '.join(f'{need} {kind}s' for kind, need in needs)} each, "
-            f"not for {count}; lower --replicas, --tensor-parallel-size or --threads"
+            f"not for {count}; lower --replicas, --tensor-parallel-size or --threads, or use --backend cpu"
         )
     neighbours = (
         1 if gpus or engine.kv_cache_memory_bytes else min(count, max(cores) // threads if not local else count)
     )
     names = [_lasting(name) for name in engine.drafter_names]
-    return resources, (replace(engine, model=_lasting(engine.model), drafter=names, threads=threads), 1 / neighbours)
+    return resources, (
+        replace(engine, model=_lasting(engine.model), drafter=names, threads=threads),
+        1 / neighbours,
+        not gpus,
+    )
+
+
+def _num_cores() -> int:
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
 def _lasting(name: Name) -> Name:

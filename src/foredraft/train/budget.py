@@ -15,6 +15,7 @@ from foredraft.engine.loading import Loaded
 from foredraft.errors import InsufficientMemoryError, TrainingError
 from foredraft.memory import available_bytes, format_bytes
 from foredraft.models.weights import weight_bytes
+from foredraft.ops.device import devices_for, free_bytes
 from foredraft.train.prompt_pool import MAX_PROMPT_BYTES
 from foredraft.train.recipe import Recipe
 from foredraft.train.replies import SHARD_BYTES
@@ -66,9 +67,9 @@ def learning_bytes(spec: DFlashSpec) -> int:
 def learning_device(spec: DFlashSpec) -> torch.device:
     """A GPU, if there is one with room. Call it with the target loaded."""
     needed = learning_bytes(spec)
-    if torch.cuda.is_available():
-        if (free := torch.cuda.mem_get_info()[0]) >= needed:
-            return torch.device("cuda")
+    if (device := devices_for(1)[0]).type == "cuda":
+        if (free := free_bytes(device)) >= needed:
+            return device
         _log.warning(
             "learning needs %s and the GPU has %s free, so it runs on the CPU", *map(format_bytes, (needed, free))
         )

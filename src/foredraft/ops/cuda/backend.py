@@ -71,4 +71,7 @@ class CudaOps(TorchOps):
         return plans.plan_scan(scan, self.device)
 
     def replay(self) -> Replay:
-        return Graphs(self._capture)
+        return Graphs(self._capture, self._count_first_run)
+
+    def _count_first_run(self) -> None:
+        self.num_first_runs += 1

@@ -1,5 +1,7 @@
 """Passes as CUDA graphs over persistent input buffers."""
 
+import gc
+import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
@@ -8,7 +10,9 @@ import torch
 from torch import Tensor
 
 from foredraft.ops.cuda.plans import bucket
-from foredraft.ops.protocol import Pass
+from foredraft.ops.protocol import MOST_REPLAY_BYTES, Pass
+
+_log = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 256  # past them, a new size runs kernel by kernel
 
@@ -25,10 +29,15 @@ class CudaCapture:
         self._first: torch.cuda.CUDAGraph | None = None  # a pool cannot be used again once all of its graphs are gone
 
     def __call__(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-        graph = torch.cuda.CUDAGraph()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         # Other threads may use the GPU meanwhile, as NCCL's watchdog and the vision tower do.
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-            outputs = function()
+        try:
+            gc.disable()  # freeing an old graph would spoil the capture
+            with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                outputs = function()
+        finally:
+            if collects:
+                gc.enable()
         self._first = self._first or graph
 
         def replay() -> list[Tensor]:
@@ -50,9 +59,11 @@ class Graphs:
     So no warm-up touches a cache or a state. Rows past an input's end keep what an earlier pass left there.
     """
 
-    def __init__(self, capture: Capture | None) -> None:
+    def __init__(self, capture: Capture | None, on_new_size: Callable[[], None]) -> None:
         self._capture = capture
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._on_new_size = on_new_size
+        self._graphs: dict[Hashable, _Graph | None] = {}  # None for a size that runs kernel by kernel
+        self._num_bytes = 0
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -63,8 +74,9 @@ class Graphs:
         if graph := self._graphs.get(key):
             _fill(graph.buffers, inputs)
             return [output.clone() for output in graph.replay()]
-        if len(self._graphs) >= _MOST_GRAPHS:
+        if key in self._graphs or len(self._graphs) >= _MOST_GRAPHS:
             return function(*arguments)
+        self._on_new_size()
         buffers = [each.new_zeros((bucket(len(each)), *each.shape[1:])) for each in inputs]
 
         def run() -> list[Tensor]:
@@ -73,7 +85,13 @@ class Graphs:
 
         _fill(buffers, inputs)
         outputs = [output.clone() for output in run()]
-        self._graphs[key] = _Graph(buffers, self._capture(run) if self._capture else run)
+        self._graphs[key], size = None, sum(each.nbytes for each in (*buffers, *outputs))
+        if self._num_bytes + size <= MOST_REPLAY_BYTES:
+            try:
+                self._graphs[key] = _Graph(buffers, self._capture(run) if self._capture else run)
+                self._num_bytes += size
+            except torch.OutOfMemoryError:
+                _log.warning("there is no memory for one more CUDA graph; lower --kv-cache-memory-bytes")
         return outputs
 
 
