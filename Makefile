@@ -10,8 +10,9 @@ run: .venv/product.stamp
 	@printf '> %s\n' "$$FOREDRAFT_PROMPT"
 	@$(BIN)/foredraft generate -- "$$FOREDRAFT_PROMPT"
 
+# TESTS takes pytest's arguments, such as --thorough.
 test: .venv/product.stamp .venv/tools.stamp programs
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(TESTS)
 
 # The GPU's tests and its benchmark. BENCH takes the flags of benchmarks/gpu.py.
 gpu: .venv/product.stamp .venv/tools.stamp
@@ -46,7 +47,7 @@ $(BIN)/pip:
 	touch $@
 
 # dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
-.venv/tools.stamp: constraints.txt | $(BIN)/pip
+.venv/tools.stamp: constraints.txt | .venv/product.stamp
 	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright matplotlib triton 'ray[serve]'
 	$(INSTALL) --no-deps dflash speculators
 	touch $@

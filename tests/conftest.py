@@ -18,7 +18,17 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-draws", action="store_true", help="compare coupled sampling on 200,000 seeds, not 20,000")
+    parser.addoption("--thorough", action="store_true", help="add the slowest cases, and run others at full size")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("it runs with --thorough")
+
+
+@pytest.fixture(scope="session")
+def thorough(pytestconfig):
+    return pytestconfig.getoption("--thorough")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -54,7 +54,10 @@ def test_the_bundled_drafter_is_at_most_32_mb():
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(("draft_tokens", "num_prompts", "batch_sizes"), [(5, 8, (1, 4, 8)), (15, 4, (1, 4))])
+@pytest.mark.parametrize(
+    ("draft_tokens", "num_prompts", "batch_sizes"),
+    [pytest.param(5, 8, (1, 4, 8), marks=pytest.mark.thorough), (15, 4, (1, 4))],
+)
 def test_tokens_are_plain_decodings_and_steps_do_not_depend_on_the_batch(
     loaded, draft_tokens, num_prompts, batch_sizes
 ):
@@ -161,9 +164,14 @@ def mrope_twin(folder):
 
 
 @pytest.mark.real_model
-def test_on_an_mrope_twin_the_accept_length_holds_up_after_an_image(loaded, tmp_path):
+def test_an_mrope_twin_has_the_originals_tokens_and_steps(loaded, tmp_path):
+    assert run(load(EngineConfig(model=mrope_twin(tmp_path))), 3, 24, 3, 3) == run(loaded, 3, 24, 3, 3)
+
+
+@pytest.mark.real_model
+@pytest.mark.thorough
+def test_on_an_mrope_twin_the_accept_length_holds_up_after_an_image(tmp_path):
     twin = load(EngineConfig(model=mrope_twin(tmp_path)))
-    assert run(twin, 3, 24, 3, 3) == run(loaded, 3, 24, 3, 3)
     ((_, prompts),) = prompt_sets(["gsm8k"], 16)
 
     def accept_length(images):

@@ -115,7 +115,7 @@ def test_what_cannot_be_examined_is_a_users_mistake(foredraft, tiny_llama, tiny_
 
 
 @pytest.mark.real_model
-def test_the_bundled_drafter_is_healthy(foredraft):
+def test_the_bundled_drafter_is_healthy(foredraft, shared_probe):
     status, out, _ = foredraft("doctor", "--json")
     assert (status, json.loads(out)["fault"]) == (0, None)
 
@@ -140,10 +140,17 @@ def shared_probe(default_target):
     ("key", "wrong", "named"),
     [
         ("is_neox_style", False, "pass --draft-rope split-half"),
-        ("rope_theta", 1e7, "set rope_theta to 10000 "),
-        ("target_layer_ids", [0, 18, 29], "set dflash_config.target_layer_ids to [1, 19, 30]"),
+        pytest.param("rope_theta", 1e7, "set rope_theta to 10000 ", marks=pytest.mark.thorough),
+        pytest.param(
+            "target_layer_ids",
+            [0, 18, 29],
+            "set dflash_config.target_layer_ids to [1, 19, 30]",
+            marks=pytest.mark.thorough,
+        ),
         ("target_layer_ids", [2, 20, 31], "set dflash_config.target_layer_ids to [1, 19, 30]"),
-        ("sample_from_anchor", True, "set dflash_config.sample_from_anchor to false"),
+        pytest.param(
+            "sample_from_anchor", True, "set dflash_config.sample_from_anchor to false", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_a_planted_mistake_is_named(default_target, shared_probe, tmp_path, key, wrong, named):

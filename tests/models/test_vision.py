@@ -11,7 +11,9 @@ import transformers
 from PIL import Image
 
 from foredraft import LLM, ForedraftError
+from foredraft.config import EngineConfig
 from foredraft.drafters.ngram import NgramDrafter
+from foredraft.engine.loading import load
 from foredraft.engine.prompts import encode_conversation
 from foredraft.errors import PromptError
 from tests.support import tiny, vision
@@ -152,16 +154,16 @@ def test_the_commands_take_image_files(foredraft, saved, llm, tmp_path):
 
 
 @pytest.mark.real_model
-def test_real_pictures_get_transformers_greedy_answer_from_smolvlm():
+def test_real_pictures_get_transformers_greedy_answer_from_smolvlm(thorough):
     reference = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     words, images = (
         kind.from_pretrained(SMOLVLM) for kind in (transformers.AutoTokenizer, transformers.Idefics3ImageProcessorPil)
     )
-    processor, loaded = (
-        transformers.Idefics3Processor(images, words, image_seq_len=64),
-        loaded_target(SMOLVLM, weights="fp32"),
-    )
-    for name, subject in (("cat.jpg", "cat"), ("coffee.webp", "coffee")):
+    processor = transformers.Idefics3Processor(images, words, image_seq_len=64)
+    loaded = load(EngineConfig(model=SMOLVLM, drafter="none", weights="fp32"))
+    if not thorough:  # a third of the tiles
+        images.size.longest_edge = loaded.target.vision._processor.size.longest_edge = 1024
+    for name, subject in [("cat.jpg", "cat"), ("coffee.webp", "coffee")][: 1 + thorough]:
         parts = [{"type": "image", "image": PICTURES / name}, {"type": "text", "text": "Describe this picture."}]
         messages = [{"role": "user", "content": parts}]
         text = words.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

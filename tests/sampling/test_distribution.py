@@ -113,6 +113,11 @@ def plain(pair):
     return pair.sample(None, Sampler(CpuOps(1), VOCAB, coupled=True))[0]
 
 
+@pytest.fixture
+def draws(thorough):
+    return DRAWS if thorough else DRAWS // 5
+
+
 def misfits(tokens, exact):
     """What is wrong with the frequencies: at each position, and for the three together."""
     counts, found = np.zeros_like(exact), []
@@ -125,7 +130,7 @@ def misfits(tokens, exact):
         p_value = stats.chisquare(*(each if cells[1][-1] else each[:-1] for each in cells)).pvalue
         error = np.abs(observed - expected).max() / len(tokens)
         print(f"{name}: largest error {error:.4f}, p {p_value:.3g}")
-        if error > 0.003 or p_value < 0.001:
+        if error > 0.003 * (DRAWS / len(tokens)) ** 0.5 or p_value < 0.001:
             found.append(name)
     return found
 
@@ -135,34 +140,36 @@ def test_the_target_alone(pair, plain):
 
 
 @pytest.mark.parametrize("method", [*families.METHODS, "mtp"])
-def test_the_ratio_rule_keeps_the_distribution(pair, plain, method):
-    tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=False))
+def test_the_ratio_rule_keeps_the_distribution(pair, plain, method, draws):
+    tokens, deep_share = pair.sample(
+        method, Sampler(CpuOps(1), VOCAB, coupled=False), DRAWS if method == "dflash" else draws
+    )
     assert misfits(tokens, pair.exact()) == []
     assert 0.002 < deep_share < 0.8
-    assert not np.array_equal(tokens, plain)
+    assert not np.array_equal(tokens, plain[: len(tokens)])
 
 
 @pytest.mark.parametrize("method", [*families.METHODS, "mtp"])
-def test_coupled_drafts_give_the_targets_own_draws(pair, plain, method, pytestconfig):
+def test_coupled_drafts_give_the_targets_own_draws(pair, plain, method, draws):
     """Equal tokens have the frequencies that `test_the_target_alone` checks, and one unequal seed would show."""
-    draws = DRAWS if pytestconfig.getoption("--all-draws") else DRAWS // 10
     tokens, deep_share = pair.sample(method, Sampler(CpuOps(1), VOCAB, coupled=True), draws)
     assert np.array_equal(tokens, plain[:draws])
     assert 0.002 < deep_share < 0.8
 
 
-def test_the_ratio_rule_sees_the_drafters_truncated_distribution(pair):
+def test_the_ratio_rule_sees_the_drafters_truncated_distribution(pair, draws):
     assert (
-        misfits(pair.sample("dflash", Sampler(CpuOps(1), VOCAB, coupled=False), top_k=5)[0], pair.exact(top_k=5)) == []
+        misfits(pair.sample("dflash", Sampler(CpuOps(1), VOCAB, coupled=False), draws, top_k=5)[0], pair.exact(top_k=5))
+        == []
     )
 
 
-def test_draft_logits_in_bf16(pair):
+def test_draft_logits_in_bf16(pair, draws):
     class Rounding(Sampler):
         def propose(self, logits, draws, token_ids=None):
             return super().propose(torch.from_numpy(logits).bfloat16().float().numpy(), draws, token_ids)
 
-    assert misfits(pair.sample("dflash", Rounding(CpuOps(1), VOCAB, coupled=False))[0], pair.exact()) == []
+    assert misfits(pair.sample("dflash", Rounding(CpuOps(1), VOCAB, coupled=False), draws)[0], pair.exact()) == []
 
 
 def test_control_sharing_the_proposals_noise_with_the_replacement_fails(pair):
