@@ -13,7 +13,15 @@ namespace {
 
 constexpr Index kRowsAtOnce = 2;  // enough independent sums to hide the dot product's latency
 
-inline void quantise_group(const float* source, InputGroup& group) {
+#ifdef FOREDRAFT_DOT_NIBBLES
+constexpr bool kHasDotNibbles = true;
+#else
+constexpr bool kHasDotNibbles = false;
+inline void dot_nibbles(const GroupWeights&, const InputGroup&, Ints (&)[2]) {}
+#endif
+
+// `offset` is what the weights will have been raised by.
+inline void quantise_group(const float* source, std::uint32_t offset, InputGroup& group) {
   std::int32_t bits[kGroupSize], most = 0;  // magnitudes order as their bits do, and a NaN comes out on top
   __builtin_memcpy(bits, source, sizeof bits);
   for (Index i = 0; i < kGroupSize; ++i) most = (bits[i] & 0x7fffffff) > most ? bits[i] & 0x7fffffff : most;
@@ -27,7 +35,7 @@ inline void quantise_group(const float* source, InputGroup& group) {
   std::uint32_t total = 0;
   for (Index i = 0; i < kGroupSize; ++i) total += bits[i] - 0x4b400000u;
   for (Index i = 0; i < kGroupSize; ++i) group.values[i] = static_cast<std::int8_t>(bits[i]);
-  group.start = kUnsignedWeights ? static_cast<std::int32_t>(-128u * total) : 0;
+  group.start = static_cast<std::int32_t>(-offset * total);
 }
 
 template <int WeightBits>
@@ -37,6 +45,9 @@ struct IntegerProduct {
   static constexpr Index kValueBytes = kGroupSize * kPanel * WeightBits / 8;
   static constexpr Index kGroupBytes = kValueBytes + kPanel * Index(sizeof(Bf16));
 
+  static constexpr bool kAsNibbles = kHasDotNibbles && WeightBits == 4;
+  static constexpr std::uint32_t kOffset = kAsNibbles ? 8 : kUnsignedWeights ? 128 : 0;
+
   static Index row_bytes(Index depth) { return divide_up(depth, kGroupSize) * Index(sizeof(InputGroup)); }
 
   // The converted input is [groups, rows].
@@ -44,21 +55,27 @@ struct IntegerProduct {
     InputGroup* group = static_cast<InputGroup*>(args.converted) + row;
     Index column = 0;
     for (; column + kGroupSize <= args.depth; column += kGroupSize, group += args.rows)
-      quantise_group(source + column, *group);
+      quantise_group(source + column, kOffset, *group);
     if (column < args.depth) {
       float padded[kGroupSize] = {};
       __builtin_memcpy(padded, source + column, (args.depth - column) * sizeof(float));
-      quantise_group(padded, *group);
+      quantise_group(padded, kOffset, *group);
     }
   }
 
-  // A nibble goes to the top of a byte, which makes it an int8 of 16 times its value.
+  // But for `dot_nibbles`, a nibble goes to the top of a byte, which makes it an int8 of 16 times its value.
   static inline __attribute__((always_inline)) void unpack(const char* stored, GroupWeights& weights) {
     constexpr std::uint32_t flip = kUnsignedWeights ? 0x80808080u : 0;
 #pragma GCC unroll 16
     for (Index i = 0; i < 2 * WeightBits; ++i) {
       Bits bits;
       __builtin_memcpy(&bits, stored + i * sizeof bits, sizeof bits);
+      if constexpr (kAsNibbles) {
+        bits ^= 0x88888888u;
+        weights[i / 2][i % 2] = (Bytes)(bits >> 4 & 0x0f0f0f0fu);
+        weights[kGroupSteps / 2 + i / 2][i % 2] = (Bytes)(bits & 0x0f0f0f0fu);
+        continue;
+      }
       weights[i / 2][i % 2] = (Bytes)((WeightBits == 8 ? bits : bits & 0xf0f0f0f0u) ^ flip);
       if constexpr (WeightBits == 4) weights[kGroupSteps / 2 + i / 2][i % 2] = (Bytes)((bits << 4 & 0xf0f0f0f0u) ^ flip);
     }
@@ -68,7 +85,10 @@ struct IntegerProduct {
   static inline __attribute__((always_inline)) void add_rows(const GroupWeights& weights, Pair scales,
                                                              const InputGroup* inputs, Pair* sums) {
     Ints dots[Rows][2];
-    dot_rows<Rows>(weights, inputs, dots);
+    if constexpr (kAsNibbles)
+      for (int row = 0; row < Rows; ++row) dot_nibbles(weights, inputs[row], dots[row]);
+    else
+      dot_rows<Rows>(weights, inputs, dots);
 #pragma GCC unroll 4
     for (int row = 0; row < Rows; ++row) {
       const Vec scale = splat(inputs[row].scale);
@@ -91,7 +111,7 @@ struct IntegerProduct {
       GroupWeights weights;
       unpack(stored, weights);
       Pair scales = load_pair(reinterpret_cast<const Bf16*>(stored + kValueBytes));
-      if constexpr (WeightBits == 4) scales = {scales.first * 0.0625f, scales.second * 0.0625f};
+      if constexpr (WeightBits == 4 && !kAsNibbles) scales = {scales.first * 0.0625f, scales.second * 0.0625f};
       Index row = 0;
       for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
         fetch_some(), add_rows<kRowsAtOnce>(weights, scales, inputs + row, sums + row);

@@ -51,7 +51,7 @@ enum class Epilogue { kStore, kAdd, kGate };
 struct InputGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  std::int32_t start;  // of a sum: it cancels the 128 that makes a weight unsigned
+  std::int32_t start;  // of a sum: it cancels what makes a weight unsigned
 };
 
 struct LinearArgs {

@@ -23,6 +23,23 @@ inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
       _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
   return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
+
+#define FOREDRAFT_DOT_NIBBLES
+// For weights from 0 to 15. A lane's 16 products of at most 15 * 127 fit in 16 bits, so they are widened only once.
+inline __attribute__((always_inline)) void dot_nibbles(const GroupWeights& weights, const InputGroup& inputs,
+                                                       Ints (&sums)[2]) {
+  __m256i halves[2] = {};
+#pragma GCC unroll 8
+  for (Index step = 0; step < kGroupSteps; ++step) {
+    std::int32_t four;
+    __builtin_memcpy(&four, inputs.values + 4 * step, sizeof four);
+    for (int half = 0; half < 2; ++half)
+      halves[half] = _mm256_add_epi16(halves[half],
+                                      _mm256_maddubs_epi16((__m256i)weights[step][half], _mm256_set1_epi32(four)));
+  }
+  for (int half = 0; half < 2; ++half)
+    sums[half] = inputs.start + (Ints)_mm256_madd_epi16(halves[half], _mm256_set1_epi16(1));
+}
 }  // namespace
 }  // namespace foredraft
 
