@@ -26,7 +26,7 @@ Prompt = str | Sequence[int]
 
 
 class LLM:
-    """A loaded model and its drafter. The options are the command's engine flags; docs/usage.md describes them.
+    """A loaded model and its drafter. The options are the command's engine flags, in docs/reference/.
 
     Threads may share one: their requests run in the same batch. With no `params`, decoding is greedy.
     """

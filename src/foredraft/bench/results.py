@@ -1,4 +1,4 @@
-"""A benchmark's figures. docs/usage.md defines each."""
+"""A benchmark's figures. docs/reference/commands.md defines each."""
 
 import platform
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A new drafter's shape, and the settings that train it. docs/training.md gives the comparisons behind them."""
+"""A new drafter's shape, and the settings that train it. docs/reference/recipe.md has the comparisons."""
 
 from dataclasses import dataclass, replace
 
