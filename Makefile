@@ -3,7 +3,7 @@ PROMPT ?= A baker has 12 trays with 8 rolls on each, and sells 57 rolls. How man
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test gpu lint programs
+.PHONY: run test gpu sanitize lm-eval installs lint programs
 
 run: export FOREDRAFT_PROMPT := $(value PROMPT)
 run: .venv/product.stamp
@@ -19,6 +19,18 @@ gpu: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU; install its CUDA build in .venv")'
 	$(BIN)/pytest tests/gpu tests/ops tests/models/test_fp8.py
 	$(BIN)/python -m benchmarks.gpu $(BENCH)
+
+# The op tests under AddressSanitizer and UBSan.
+sanitize: .venv/product.stamp .venv/tools.stamp
+	tools/sanitize
+
+# lm-eval against the server, with and without a drafter.
+lm-eval: .venv/product.stamp
+	tools/lm_eval/run
+
+# Each way to install, in a new environment. CASES names some of them.
+installs:
+	tools/installs $(CASES)
 
 lint: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/ruff check .
@@ -43,7 +55,7 @@ $(BIN)/pip:
 
 # An editable install: changes to Python take effect at once, and changes to C++ at the next make.
 .venv/product.stamp: .venv/build.stamp pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable .
+	FOREDRAFT_REQUIRE_KERNELS=1 PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable .
 	touch $@
 
 # dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.

@@ -8,6 +8,7 @@ from foredraft.request import Completion, Delta, SamplingParams
 if TYPE_CHECKING:
     from foredraft.llm import LLM
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "Completion", "Delta", "ForedraftError", "SamplingParams"]
 
 

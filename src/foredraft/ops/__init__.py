@@ -1,5 +1,6 @@
 """Backends: the `Ops` protocol, its PyTorch reference, the native CPU kernels and the Triton ones."""
 
+import importlib.util
 import logging
 import os
 
@@ -22,9 +23,12 @@ def create_ops(backend: str, threads: int, rank: int = 0, num_ranks: int = 1) ->
     try:
         from foredraft.ops.cpu import CpuOps
     except ImportError as error:
+        built = importlib.util.find_spec("foredraft.ops._native") is not None
+        fault = f"do not load ({error})" if built else "were not built when Foredraft was installed"
+        cure = "reinstall it with Python's headers and a C++17 compiler that has OpenMP"
         if backend == "cpu":
-            raise OptionError(f"the native kernels do not load ({error}); reinstall, or use --backend torch") from error
-        _log.warning("the native kernels do not load (%s); using the slower torch backend", error)
+            raise OptionError(f"the native kernels {fault}; {cure}, or use --backend torch") from error
+        _log.warning("the native kernels %s, so the slower torch backend runs; %s", fault, cure)
         return TorchOps()
     return CpuOps(threads)
 
