@@ -20,8 +20,9 @@ from pathlib import Path
 from statistics import median
 
 from foredraft import LLM, SamplingParams
+from foredraft.bench import BUILT_IN
 from foredraft.bench.peer import Endpoint, PeerError
-from foredraft.bench.prompt_sets import BUILT_IN, prompt_sets
+from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.bench.results import processor_name
 from foredraft.cli import run
 from foredraft.config import DEFAULT_MODEL
@@ -52,10 +53,12 @@ def llama_server(arguments: argparse.Namespace, flags: str) -> Iterator[str]:
         try:
             while process.poll() is None:
                 try:
-                    yield Endpoint(f"http://127.0.0.1:{port}/v1").url
-                    return
+                    url = Endpoint(f"http://127.0.0.1:{port}/v1").url
                 except PeerError:
                     time.sleep(0.5)
+                else:
+                    yield url
+                    return
             sys.exit(f"llama-server did not start with {flags}")
         finally:
             process.terminate()
@@ -65,20 +68,23 @@ def engine_flags(arguments: argparse.Namespace) -> list[str]:
     return [f"--model={arguments.model}", f"--weights={arguments.weights}", f"--threads={arguments.threads}"]
 
 
+def bench(*flags: str) -> None:
+    if status := run(["bench", *flags]):
+        sys.exit(status)
+
+
 def single(arguments: argparse.Namespace, extra: list[str]) -> None:
     with ExitStack() as stack:
         urls = {mode: stack.enter_context(llama_server(arguments, f"-np 1 -c 2048 {MODES[mode]}")) for mode in MODES}
         print(urls, file=sys.stderr)
-        run(
-            ["bench", *engine_flags(arguments), "--max-tokens=128", *(f"--peer={url}" for url in urls.values()), *extra]
-        )
+        bench(*engine_flags(arguments), "--max-tokens=128", *(f"--peer={url}" for url in urls.values()), *extra)
 
 
 def batch(arguments: argparse.Namespace, extra: list[str]) -> None:
     with llama_server(arguments, "-np 32 -c 16384") as url:
         for level in (4, 8, 16, 32):
             sizes = ["--prompts=gsm8k", f"--limit={level}", f"--concurrency={level}", "--max-tokens=128"]
-            run(["bench", *engine_flags(arguments), *sizes, f"--peer={url}", *extra])
+            bench(*engine_flags(arguments), *sizes, f"--peer={url}", *extra)
 
 
 def context(arguments: argparse.Namespace, extra: list[str]) -> None:
@@ -100,24 +106,12 @@ def context(arguments: argparse.Namespace, extra: list[str]) -> None:
 
 
 def plain(arguments: argparse.Namespace, extra: list[str]) -> None:
+    if extra:
+        sys.exit(f"plain does not take {extra[0]}")
+
     def peer_rate() -> float:
-        options = [
-            "-m",
-            arguments.gguf,
-            "-t",
-            arguments.threads,
-            "-p",
-            0,
-            "-n",
-            arguments.tokens,
-            "-r",
-            1,
-            "-o",
-            "json",
-        ]
-        output = subprocess.check_output(
-            [arguments.programs / "llama-bench", *map(str, options)], stderr=subprocess.DEVNULL
-        )
+        options = ["-m", arguments.gguf, *f"-t {arguments.threads} -p 0 -n {arguments.tokens} -r 1 -o json".split()]
+        output = subprocess.check_output([arguments.programs / "llama-bench", *options], stderr=subprocess.DEVNULL)
         return float(json.loads(output)[0]["avg_ts"])
 
     def own_rate() -> float:

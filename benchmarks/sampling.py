@@ -13,7 +13,7 @@ from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.bench.results import processor_name
 from foredraft.config import EngineConfig
 from foredraft.engine.core import Engine
-from foredraft.engine.loading import load
+from foredraft.engine.loading import load_target
 from foredraft.engine.prompts import EncodedPrompt, encode_prompts
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True, seed=0)
@@ -62,8 +62,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=48)
     arguments = parser.parse_args()
 
-    loaded = load(EngineConfig(verify=arguments.verify))
-    engines = {name: loaded.engine(1 / len(ARMS)) for name in ARMS}
+    loaded, selection = load_target(EngineConfig(verify=arguments.verify))
+    engines = {name: loaded.with_drafters(selection).engine(1 / len(ARMS)) for name in ARMS}
     ((_, questions),) = prompt_sets(["gsm8k"], arguments.limit)
     print(f"{processor_name()}, {loaded.threads} threads; each as a share of greedy")
     for speculate in (False, True):

@@ -49,11 +49,16 @@ class Draft:
         return cls(tokens, chain_parents(len(tokens)))
 
     @property
+    def depths(self) -> list[int]:
+        """Of each node. The anchor's children have 1."""
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(1 if parent == CONTEXT else depths[parent] + 1)
+        return depths
+
+    @property
     def depth(self) -> int:
-        depths = {CONTEXT: 0}
-        for node, parent in enumerate(self.parents):
-            depths[node] = depths[parent] + 1
-        return max(depths.values())
+        return max(self.depths, default=0)
 
     def first_branch(self, node: int = CONTEXT) -> list[int]:
         """The tokens after a node, by first children."""

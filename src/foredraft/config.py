@@ -24,6 +24,11 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+def lasting(name: Name, keywords: Sequence[str] = ()) -> str:
+    """A folder's name that still holds in another working directory."""
+    return os.path.realpath(name) if os.path.isdir(name) and name not in keywords else os.fspath(name)
+
+
 def check_count(option: str, value: object, *, least: int = 1, most: int | None = None) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise OptionError(f"{option} ({flag(option)}) must be a whole number of at least {least}, not {value!r}")

@@ -31,6 +31,10 @@ class PromptError(ForedraftError):
     """A prompt, or a file of prompts, cannot be used."""
 
 
+class PromptTooLongError(PromptError):
+    """It leaves no room for a reply."""
+
+
 class InsufficientMemoryError(ForedraftError):
     """The weights or the cache do not fit."""
 
@@ -49,4 +53,4 @@ def blaming(origin: str) -> Iterator[None]:
     try:
         yield
     except PromptError as error:
-        raise PromptError(f"{origin}: {error}" if origin else str(error)) from None
+        raise type(error)(f"{origin}: {error}" if origin else str(error)) from None

@@ -1,13 +1,12 @@
-"""What a user asks for, what comes back, and a request's state in between."""
+"""What a user asks for, and what comes back."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from foredraft.config import check_count, flag
 from foredraft.errors import OptionError
-from foredraft.timeline import TEXT_ONLY, Timeline
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -139,37 +138,3 @@ class Delta:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.completion.finish_reason if self.completion else None
-
-
-@dataclass(eq=False)
-class Request:
-    """The scheduler's view of a sequence. Tokens from `num_cached` on have not been read by the target."""
-
-    id: int
-    tokens: list[int]  # the prompt, then the reply
-    num_prompt_tokens: int
-    max_length: int  # of `tokens`
-    speculate: bool  # whether the drafter follows it
-    max_draft_tokens: int = 0
-    timeline: Timeline = TEXT_ONLY
-    reuses_prefix: bool = True
-    drafts_vary: bool = False  # whether a planner sizes its drafts, from the rows and pages that a pass has to spare
-    num_cached: int = 0
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    num_published: int = 0  # of its pages, those that the prefix cache has been offered
-    pauses: Sequence[int] = ()  # lengths at which its prefill stops, so that recurrent states can be kept
-
-    @property
-    def decoding(self) -> bool:
-        """Whether its reply has begun."""
-        return len(self.tokens) > self.num_prompt_tokens
-
-    @property
-    def prefill_end(self) -> int:
-        """After preemption it reads all but its anchor again, and so goes on with the draft that it would have had."""
-        return len(self.tokens) - self.decoding
-
-    @property
-    def prefilling(self) -> bool:
-        return self.num_cached < self.prefill_end

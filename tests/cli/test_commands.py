@@ -59,7 +59,7 @@ def test_bench_prints_a_column_for_each_concurrency(foredraft, pair, tmp_path):
     assert [len(row) for row in rows if row[:2] == ["Accept", "length"]] == [7]
     assert "Accepted at position 5" in outcome.out
     assert "[bold]p.txt, 3 prompts" in outcome.out
-    assert "100%" in outcome.err
+    assert all(line.startswith(("note: ", "warning: ")) for line in outcome.err.splitlines())
 
 
 def test_bench_shows_where_a_step_goes_and_draws_a_plot(foredraft, pair, tmp_path):
@@ -143,11 +143,39 @@ def test_a_warning_is_shown_when_the_command_goes_on(foredraft, tiny_llama):
     assert "warning: no bundled drafter fits" in foredraft("generate", "a", "--model", tiny_llama, "--json").err
 
 
-def test_help_does_not_import_torch():
-    script = "import sys; from foredraft.cli import run; run(['generate', '--help']); print('torch' in sys.modules)"
+@pytest.mark.parametrize(("arguments", "shown"), [("generate --help", "--draft-tokens"), ("--version", "foredraft 0.")])
+def test_help_imports_nothing_slow(arguments, shown):
+    script = f"import sys; from foredraft.cli import run; run({arguments.split()}); print(*sys.modules)"
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "--draft-tokens" in out
-    assert out.endswith("False\n")
+    assert shown in out
+    assert not {"torch", "numpy", "PIL", "rich", "pydantic", "psutil", "ssl"} & set(out.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ours"),
+    [
+        ("serve --spec-method dflash", "--drafter"),
+        ("serve --speculative-config.num_speculative_tokens=3", "--drafter"),
+        ("serve --speculative-algorithm DFLASH", "--drafter"),
+        ("serve --speculative-draft-model-path a/b", "--drafter"),
+        ("generate hi -md draft.gguf", "--drafter"),
+        ("generate hi -hf a/b", "--model"),
+        ("bench --num_speculative_tokens 3", "--draft-tokens"),
+        ("serve --speculative-num-draft-tokens=4", "--draft-tokens"),
+        ("chat --spec-draft-n-max 3", "--draft-tokens"),
+        ("serve --speculative-adaptive", "--draft-tokens"),
+        ("serve -tp 2", "--tensor-parallel-size"),
+        ("generate hi --temp 0.7", "--temperature"),
+    ],
+)
+def test_another_engines_flag_is_answered_with_ours(foredraft, arguments, ours):
+    status, out, err = foredraft(*arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert f"another engine's flag; here, use {ours}" in err
+
+
+def test_a_flag_that_the_command_lacks_is_not_advised(foredraft):
+    assert "No such option: --temp" in foredraft("serve", "--temp", "1").err
 
 
 def test_control_characters_are_spelled_out():

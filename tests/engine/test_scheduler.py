@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from foredraft.batch import PAGE_SIZE, slot_of
 from foredraft.cache.prefix import PrefixCache, PrefixRules
 from foredraft.engine.scheduler import Scheduler
-from foredraft.request import Request
+from foredraft.sequence import Request
 
 
 def request(id, prompt_length, max_tokens, draft_tokens=3, parting=0):

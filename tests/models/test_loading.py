@@ -146,7 +146,8 @@ def test_a_half_downloaded_model_says_so_when_offline(tiny_llama, tmp_path, monk
         return str(tmp_path / filename) if (tmp_path / filename).exists() else None
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: pytest.fail("a download would wait"))
     (tiny.edited_copy(tiny_llama, tmp_path) / "generation_config.json").unlink()
     LLM("nobody/nothing", drafter="none")
     assert "if nobody/nothing has a generation_config.json" in caplog.text

@@ -246,7 +246,7 @@ def test_prompts_are_mixed_once_each_and_within_their_memory(tmp_path, monkeypat
 
 
 def test_no_built_in_prompt_is_one_of_the_benchmarks():
-    from foredraft.bench.prompt_sets import BUILT_IN as BENCHMARKS
+    from foredraft.bench import BUILT_IN as BENCHMARKS
     from foredraft.bench.prompt_sets import prompt_sets
 
     texts = {prompt.raw_text for prompt in PromptPool.read(BUILT_IN).learned}

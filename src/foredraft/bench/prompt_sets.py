@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from foredraft.bench import BUILT_IN, DEFAULT_LIMIT
 from foredraft.prompt_files import Prompt, read_prompts
-
-BUILT_IN = ("gsm8k", "humaneval", "mtbench")
-DEFAULT_LIMIT = 4
 
 
 def built_in_path(name: str) -> Path:

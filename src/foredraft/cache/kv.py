@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from foredraft.batch import PAGE_SIZE, Span, pages_for, slot_of
+from foredraft.batch import PAGE_SIZE, Span, slot_of
 from foredraft.cache.recurrent import RecurrentShape
 from foredraft.memory import Region
 from foredraft.ops.device import put, reserve
 from foredraft.ops.protocol import Ops
+
+_PANEL_CHANNELS = 32
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class CacheShape:
     @property
     def value_size(self) -> int:
         """Values are padded to whole panels of the widest instruction set."""
-        return pages_for(self.head_size) * PAGE_SIZE
+        return -(-self.head_size // _PANEL_CHANNELS) * _PANEL_CHANNELS
 
     @property
     def page_bytes(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from foredraft.batch import PAGE_SIZE
 from foredraft.cache.pages import PagePool
-from foredraft.request import Request
+from foredraft.sequence import Request
 
 KEPT_DRAFT_TOKENS = 8192
 """So many of a request's first tokens keep a windowed drafter's entries, so that a later prompt may part anywhere."""

@@ -1,20 +1,22 @@
 """The `foredraft` command. Commands import the engine when they run, so that help and usage errors are instant."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from foredraft.cli import bench, chat, doctor, generate, serve, train
+from foredraft import __version__
+from foredraft.cli import bench, chat, doctor, foreign_flags, generate, serve, train
 from foredraft.cli.options import with_option_groups
 from foredraft.cli.terminal import report_error, showing_log
 from foredraft.errors import ForedraftError
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
+_COLLECT_EVERY = 50_000  # new objects; at Python's own rate, collecting adds half a second to the imports
 
 app = typer.Typer(
     add_completion=False,
@@ -26,16 +28,17 @@ for command in (generate.generate, chat.chat, serve.serve, bench.bench, train.tr
     app.command()(with_option_groups(command))
 
 
-@app.callback(invoke_without_command=True)
+# Typer's own help option is validated with pydantic, whose import would double the time to a command's help.
+@app.callback(invoke_without_command=True, add_help_option=False)
 def foredraft(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+    help: Annotated[bool, typer.Option("-h", "--help", help="Show this message and exit.")] = False,
 ) -> None:
     """Speculative decoding for LLMs, with exactly the target's output."""
-    if version:
-        print(f"foredraft {metadata.version('foredraft')}")
+    if version or help or context.invoked_subcommand is None:
+        print(f"foredraft {__version__}" if version else context.get_help())
         raise typer.Exit
-    if context.invoked_subcommand is None:
-        print(context.get_help())
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -47,13 +50,21 @@ def run(arguments: Sequence[str]) -> int:
         report_error(str(error))
         return _USER_ERROR
     except typer.TyperException as error:
-        report_error(f"{error.format_message()} (see --help)")
+        report_error(_usage_message(error, arguments))
         return _USER_ERROR
     except (typer.Abort, KeyboardInterrupt):
         return _INTERRUPTED
 
 
+def _usage_message(error: typer.TyperException, arguments: Sequence[str]) -> str:
+    context = getattr(error, "ctx", None)
+    own_flags = [flag for parameter in context.command.params for flag in parameter.opts] if context else []
+    advice = foreign_flags.advice(arguments, own_flags) if hasattr(error, "option_name") else None
+    return advice or f"{error.format_message()} (see --help)"
+
+
 def main() -> None:
+    gc.set_threshold(_COLLECT_EVERY)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about its own decoders
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -12,9 +12,7 @@ from typer import Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import CachingOptions, SamplingOptions
-from foredraft.conversation import with_images
 from foredraft.errors import PromptError
-from foredraft.images import read_image_file
 
 
 def chat(
@@ -23,14 +21,17 @@ def chat(
     image: Annotated[list[Path] | None, Option(help="An image to go with the first message. Repeatable.")] = None,
 ) -> None:
     """Hold a conversation. /image FILE adds a picture; /reset forgets it all; /exit or Ctrl-D ends it."""
+    from foredraft.conversation import with_images
+    from foredraft.images import read_image_file
+
     config, params = options.config(), sampling.params()
     images = [read_image_file(path, config.max_image_pixels) for path in image or ()]
 
-    from foredraft.llm import LLM
-
     history: list[Mapping[str, object]] = []
     refused = False
-    with terminal.holding_warnings():
+    with terminal.loading():
+        from foredraft.llm import LLM
+
         llm = LLM(**asdict(config))
     with llm:
         for line in _lines():
@@ -81,6 +82,7 @@ def _typed_path(text: str) -> Path:
 
 def _lines() -> Iterator[str]:
     for line in _typed_lines() if _interactive() else sys.stdin or ():
+        line = line.removeprefix("\ufeff")
         if line.strip() in ("/exit", "/quit"):
             return
         if line.strip():

@@ -4,8 +4,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 from typer import Option
 
 from foredraft.cli import terminal
@@ -38,12 +36,14 @@ def doctor(
 
 
 def _diagnose(config: EngineConfig) -> "Diagnosis":
-    from foredraft.doctor.examination import Diagnosis, examine
-    from foredraft.engine.loading import load_target
+    with terminal.loading():
+        from foredraft.cli import display
+        from foredraft.doctor.examination import Diagnosis, examine
+        from foredraft.engine.loading import load_target
 
     loaded = selected = None
     try:
-        with terminal.holding_warnings():
+        with terminal.loading():
             loaded, (selected, *_) = load_target(config, or_lookup=False)
             loaded = loaded.with_drafters([selected])
     except (DrafterMismatchError, TensorError) as error:
@@ -52,12 +52,17 @@ def _diagnose(config: EngineConfig) -> "Diagnosis":
         (given,) = config.drafter_names
         name = selected.name if selected else "bundled" if given == "auto" else given
         return Diagnosis(model=os.fspath(config.model), drafter=os.fspath(name), fault=str(error))
-    with terminal.progress_bar() as progress:
+    with display.progress_bar() as progress:
         task = progress.add_task("Measuring", total=1)
         return examine(loaded, selected, lambda share: progress.update(task, completed=share))
 
 
 def _show(diagnosis: "Diagnosis") -> None:
+    from rich import box
+    from rich.table import Table
+
+    from foredraft.cli import display
+
     terminal.write(f"model: {diagnosis.model}\ndrafter: {diagnosis.drafter}\n")
     if diagnosis.accept_length is not None:
         terminal.write(f"method: {diagnosis.method}, {diagnosis.draft_tokens} draft tokens\n")
@@ -70,7 +75,7 @@ def _show(diagnosis: "Diagnosis") -> None:
             figures = f"{trial.accept_length:.2f}", f"{trial.gain:+.1%}", "better" if trial.clearly_better else ""
             table.add_row(trial.setting, trial.value, *figures)
         terminal.write("\n")
-        terminal.console().print(table)
+        display.show_table(table)
     terminal.write(
         f"\nFault: {diagnosis.fault}\n" if diagnosis.fault else "\nHealthy: no setting tried is clearly better.\n"
     )

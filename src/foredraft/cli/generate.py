@@ -4,17 +4,16 @@ import sys
 from collections import deque
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import CachingOptions, Limit, Raw, SamplingOptions
-from foredraft.conversation import with_images
 from foredraft.errors import OptionError
-from foredraft.images import read_image_file
-from foredraft.prompt_files import Prompt, read_prompt_files
-from foredraft.text_files import decode_text
+
+if TYPE_CHECKING:
+    from foredraft.prompt_files import Prompt
 
 
 def generate(
@@ -28,6 +27,9 @@ def generate(
     image: Annotated[list[Path] | None, Option(help="An image to go with each prompt. Repeatable.")] = None,
 ) -> None:
     """Answer a prompt, or a file of prompts."""
+    from foredraft.conversation import with_images
+    from foredraft.images import read_image_file
+
     config, params = options.config(), sampling.params()
     if image and raw:
         raise OptionError("--image needs the chat template, which gives it its place; leave --raw out")
@@ -37,11 +39,11 @@ def generate(
         for question in _gather(prompt, prompts or [], limit)
     ]
 
-    from foredraft.engine.loading import load
-    from foredraft.engine.prompts import encode_prompts
-    from foredraft.engine.reply import Reply
+    with terminal.loading():
+        from foredraft.engine.loading import load
+        from foredraft.engine.prompts import encode_prompts
+        from foredraft.engine.reply import Reply
 
-    with terminal.holding_warnings():
         engine = load(config).engine()
         unsent = iter(encode_prompts(engine, questions, raw=raw))
     replies: deque[Reply] = deque()
@@ -69,7 +71,10 @@ def generate(
             terminal.note_speed(completion)
 
 
-def _gather(prompt: str | None, files: list[Path], limit: int | None) -> list[Prompt]:
+def _gather(prompt: str | None, files: list[Path], limit: int | None) -> list["Prompt"]:
+    from foredraft.prompt_files import Prompt, read_prompt_files
+    from foredraft.text_files import decode_text
+
     if files:
         if prompt is not None:
             raise OptionError("both a prompt and --prompts were given; use one of them")

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from foredraft.bench.peer import Endpoint, PeerRace, PeerResult
 from foredraft.bench.results import processor_name
-from foredraft.cli import terminal
+from foredraft.cli import display, terminal
 from foredraft.cli.tables import ResultsTable, plot_results, show_results
 from foredraft.config import EngineConfig, flag
 from foredraft.prompt_files import Prompt
@@ -30,7 +30,8 @@ def race_peer(
     options = asdict(replace(config, drafter=None, prefix_cache_bytes=0))
     arguments = [f"{flag(option)}={value}" for option, value in options.items() if value is not None]
     arguments += [f"--drafter={name}" for name in config.drafter_names]
-    with embedded_server(arguments) as server, terminal.progress_bar() as progress:
+    terminal.show_status("Loading...")
+    with embedded_server(arguments) as server, display.progress_bar() as progress:
         for line in server.log:
             terminal.note(line)
         task = progress.add_task("Warming up", total=len(sets) * len(levels))

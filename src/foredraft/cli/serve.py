@@ -9,7 +9,6 @@ from foredraft.cli import terminal
 from foredraft.cli.options import CachingOptions
 from foredraft.config import DEFAULT_MODEL
 from foredraft.errors import OptionError
-from foredraft.server.embedded import ANNOUNCEMENT
 from foredraft.server.settings import ServerConfig
 
 _DEFAULT = ServerConfig()
@@ -57,7 +56,9 @@ def serve(
         raise OptionError("the model is named twice, as an argument and with --model; use one of them")
     engine, config = replace(options, model=options.model if name is None else name).config(), server.config()
 
+    terminal.show_status("Loading...")
     from foredraft.server import run
+    from foredraft.server.embedded import ANNOUNCEMENT
     from foredraft.server.process import EngineDiedError
 
     try:

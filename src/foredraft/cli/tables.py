@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 
 from foredraft.bench.plot import draw_plot
-from foredraft.cli import terminal
+from foredraft.cli import display, terminal
 
 
 class ResultsTable(Table):
@@ -36,7 +36,7 @@ def show_results(
         terminal.write(f"{key.replace('_', ' ')}: {'none' if setting is None else setting}\n")
     for group in groups:
         terminal.write(f"\n{group[0].prompts}, {group[0].num_prompts} prompts\n")
-        terminal.console().print(table(group))
+        display.show_table(table(group))
 
 
 def plot_results(

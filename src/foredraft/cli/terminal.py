@@ -6,13 +6,15 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+import typer
 
 from foredraft.errors import ForedraftError
 from foredraft.request import Completion
 
+_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
+_CLEAR_LINE = "\r\x1b[K"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,14 +27,25 @@ def write(text: str) -> None:
     """A file or a pipe gets a reply exactly as it is."""
     try:
         print(visible(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
-    except BrokenPipeError:
-        raise  # the reader has had enough, and Typer ends quietly
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        raise ForedraftError(f"the output cannot be written: {error.strerror}") from error
+        give_up_output(error)
+
+
+def give_up_output(error: OSError) -> NoReturn:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+    if isinstance(error, BrokenPipeError):
+        raise typer.Exit(_CLOSED_PIPE) from error
+    raise ForedraftError(f"the output cannot be written: {error.strerror}") from error
+
+
+def show_status(status: str) -> None:
+    """On a terminal only, where the next line or progress bar takes its place."""
+    if sys.stderr is sys.__stderr__ and sys.stderr.isatty():  # a progress bar replaces the stream while it draws
+        print(f"{_CLEAR_LINE}{status}\r", end="", file=sys.stderr, flush=True)
 
 
 def note(message: str) -> None:
+    show_status("")
     print(visible(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
@@ -49,16 +62,6 @@ def note_speed(completion: Completion) -> None:
     if completion.finish_reason == "length":
         facts.append("cut off at the length limit")
     note(f"[{', '.join(facts)}]")
-
-
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-
-
-def progress_bar() -> Progress:
-    columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()]
-    # Drawing takes the interpreter from the engine, so it is rare.
-    return Progress(*columns, console=console(stderr=True), refresh_per_second=1, redirect_stdout=False)
 
 
 class _LogHandler(logging.Handler):
@@ -88,13 +91,15 @@ def showing_log() -> Iterator[None]:
 
 
 @contextmanager
-def holding_warnings() -> Iterator[None]:
+def loading() -> Iterator[None]:
     """Shows the block's log once it has ended well, so that an error is the only line."""
     held: list[logging.LogRecord] = []
     _handler.held = held
+    show_status("Loading...")
     try:
         yield
     finally:
+        show_status("")
         _handler.held = None
     for record in held:
         _handler.emit(record)

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import psutil
 from typer import Option
 
 from foredraft.cli import terminal
@@ -32,11 +31,14 @@ def train(
     format: Annotated[str, Option(help="z-lab or speculators.")] = "z-lab",
     draft_weights: Annotated[str, Option(help="To store: bf16, fp32, or int8, which only Foredraft reads.")] = "bf16",
     max_disk_bytes: Annotated[int | None, Option(help="[default: room for a million tokens of replies]")] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Write the progress once a minute, as a log wants it.")] = False,
 ) -> None:
     """Train a drafter on the target's own replies. The same command resumes an interrupted run.
 
     Here --max-model-len is 2,304 by default, and --max-num-seqs 64.
     """
+    import psutil
+
     started = time.monotonic() - min(10, time.time() - psutil.Process().create_time())  # imports take a while
     if method is not None:
         check_choice("method", method, ["dspark", "dflash", "dflash2"])
@@ -46,6 +48,8 @@ def train(
         check_count("max_disk_bytes", max_disk_bytes)
     if not (minutes > 0 and math.isfinite(minutes)):
         raise OptionError(f"--minutes must be above 0, not {minutes:g}")
+    if init == "":
+        raise OptionError("--init is empty; name a drafter, or leave it out")
     if out is None:
         raise OptionError("train needs --out DIR, a new folder for the drafter")
     config = options.config(drafter="none", max_num_seqs=_REPLIES_AT_ONCE)
@@ -54,9 +58,11 @@ def train(
 
     pool = PromptPool.read(prompts or BUILT_IN)
 
-    from foredraft.memory import format_bytes, keep_heap
-    from foredraft.train.budget import Times
-    from foredraft.train.run import Job, Run
+    with terminal.loading():
+        from foredraft.cli import display
+        from foredraft.memory import format_bytes, keep_heap
+        from foredraft.train.budget import Times
+        from foredraft.train.run import Job, Run
 
     chosen = {"model": options.model} | {k: v for k, v in asdict(options).items() if v != getattr(TargetOptions, k)}
     chosen |= {
@@ -71,7 +77,7 @@ def train(
     words += [word for path in prompts or () for word in ("--prompts", path.name)] + ["--raw"] * raw
     command = shlex.join(["foredraft", "train", *words, "--out", out.resolve().name])
     precision = "bf16" if draft_weights == "auto" else draft_weights
-    with terminal.holding_warnings():
+    with terminal.loading():
         run = Run(config, pool, Job(out, method, init, raw, format, precision, max_disk_bytes, command))
     keep_heap()
     left_out = f" ({pool.num_left_out:,} more do not fit in memory)" * bool(pool.num_left_out)
@@ -80,16 +86,18 @@ def train(
         f"on {run.ops.device}. It takes at most {format_bytes(run.disk_bytes)} of disk in {out}, "
         f"and {format_bytes(run.memory_bytes)} of memory."
     )
-    progress, noted_at = terminal.progress_bar(), time.monotonic()
+    progress = display.progress_bar()
+    noted_at: float | None = None
     task = progress.add_task("", total=1)
 
     def report(share: float, activity: str) -> None:
         nonlocal noted_at
-        if not progress.live.is_started:  # not before, so that a refusal is the only line
+        if noted_at is None:  # not before, so that a refusal is the only line
             terminal.note(announcement)
             progress.start()
+            noted_at = time.monotonic()
         progress.update(task, completed=share, description=activity)
-        if not progress.console.is_terminal and time.monotonic() > noted_at + _NOTE_SECONDS:  # a log shows no bar
+        if verbose and time.monotonic() > noted_at + _NOTE_SECONDS:
             terminal.note(f"{share:.0%} {activity}")
             noted_at = time.monotonic()
 

@@ -79,7 +79,7 @@ class MtpDrafter(NextTokenDrafter):
         return [self._stack(entered, attention)[0]]
 
     def _enter(self, pairs: Batch, states: Tensor) -> Tensor:
-        ops, (embedded, _) = self._target.ops, self._target.embed(pairs, ahead=1)
+        ops, embedded = self._target.ops, self._target.embed(pairs, ahead=1)
         return self._fc(torch.cat([ops.norm(embedded, self._token_norm), ops.norm(states, self._state_norm)], dim=1))
 
     def _rotation(self, pairs: Batch) -> Tensor:

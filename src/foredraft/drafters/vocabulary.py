@@ -8,6 +8,7 @@ import torch
 from foredraft.drafters.spec import FeatureSpec
 from foredraft.errors import DrafterMismatchError, TensorError
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.spec import HEAD
 from foredraft.models.target import Target
 from foredraft.models.weights import Weights, require_memory
 from foredraft.ops.protocol import Ids, Linear, Ops
@@ -16,7 +17,6 @@ from foredraft.ops.quantised import FP8, bytes_per_weight, converted, depth_of, 
 TOKEN_OFFSETS = "d2t"
 
 EMBEDDING = "embed_tokens.weight"
-HEAD = "lm_head.weight"
 _ROWS_AT_ONCE = 1024
 # Trainers' own tensors, and DSpark's estimate of acceptance, which the planner's own counts replace.
 _UNUSED = ("t2d", "verifier_lm_head.", "verifier_norm.", "confidence_head.proj.")

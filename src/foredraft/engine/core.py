@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -19,16 +19,17 @@ from foredraft.engine.request_memory import RequestMemory
 from foredraft.engine.scheduler import Scheduler, Work
 from foredraft.engine.stopwatch import Stopwatch
 from foredraft.engine.text import ReplyText
-from foredraft.errors import OptionError, RankError
+from foredraft.errors import OptionError, PromptError, RankError
 from foredraft.models.target import Target
 from foredraft.models.tokenizer import Tokenizer
 from foredraft.ops.protocol import Floats
-from foredraft.request import Request, SamplingParams
+from foredraft.request import SamplingParams
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.logprobs import logprobs_of
 from foredraft.sampling.readback import read_back
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk, verify
+from foredraft.sequence import Request
 from foredraft.timeline import TEXT_ONLY, Timeline
 
 _NO_LOGITS = np.empty((0, 0), dtype=np.float32)
@@ -60,8 +61,15 @@ class Engine:
 
     def check_params(self, params: SamplingParams) -> None:
         for option, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias or ())):
-            if outside := [token for token in tokens if not 0 <= token < self.target.spec.vocab_size]:
-                raise OptionError(f"{option} has the token id {outside[0]}, which is outside the model's vocabulary")
+            try:
+                self.check_token_ids(tokens)
+            except PromptError as error:
+                raise OptionError(f"in {option}, {error}") from None
+
+    def check_token_ids(self, tokens: Iterable[int]) -> None:
+        vocab_size = self.target.spec.vocab_size
+        if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+            raise PromptError(f"the token id {outside[0]} is outside the model's vocabulary, 0 to {vocab_size - 1}")
 
     def submit(
         self, prompt: Sequence[int], params: SamplingParams, timeline: Timeline = TEXT_ONLY, extras: Extras = NO_EXTRAS

@@ -10,7 +10,7 @@ from foredraft.batch import PAGE_SIZE, pages_for
 from foredraft.cache.kv import CacheShape, Footprint
 from foredraft.cache.prefix import KEPT_DRAFT_TOKENS
 from foredraft.config import EngineConfig
-from foredraft.errors import InsufficientMemoryError, OptionError, PromptError
+from foredraft.errors import InsufficientMemoryError, OptionError, PromptError, PromptTooLongError
 from foredraft.memory import format_bytes
 from foredraft.models.spec import TargetSpec
 from foredraft.models.vision.tower import tower_shapes
@@ -107,7 +107,7 @@ class Limits:
         if num_tokens == 0:
             raise PromptError("the prompt is empty; give at least one token")
         if num_tokens >= self.max_model_len:
-            raise PromptError(
+            raise PromptTooLongError(
                 f"the prompt is too long: it has {'' if exact else 'at least '}{num_tokens} tokens, and prompt and "
                 f"reply must fit in {self.max_model_len} (--max-model-len); shorten it"
             )

@@ -53,7 +53,7 @@ class Loaded:
         return replace(limits, planned=self.planned)
 
     def engine(self, cache_share: float = 1) -> Engine:
-        """Engines that live side by side each take a share of the cache's budget."""
+        """Engines that live side by side each take a share of the cache's budget, and need drafters of their own."""
         coupled = self.config.verify == "coupled"
         return Engine(self.target, self.tokenizer, self.drafters, self.limits(cache_share), coupled=coupled)
 
@@ -96,6 +96,12 @@ class Loaded:
         return resolve_layout(self.config.draft_rope, features.config.keys, self.target.spec.stack.interleaved, score)
 
 
+@cache
+def _default_threads() -> int:
+    """PyTorch's own choice, read before any engine has changed it."""
+    return torch.get_num_threads()
+
+
 def load(config: EngineConfig) -> Loaded:
     loaded, selection = load_target(config)
     return loaded.with_drafters(selection) if selection else loaded
@@ -104,7 +110,8 @@ def load(config: EngineConfig) -> Loaded:
 def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded, list[Selected]]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
     size, checkpoint = config.tensor_parallel_size, Checkpoint(config.model)
-    threads = config.threads or torch.get_num_threads()
+    default_threads = _default_threads()
+    threads = config.threads or default_threads
     spec = TargetSpec.read(checkpoint)
     wanted_length(config, spec)
     check_divisible(spec.name, spec.stack, size)

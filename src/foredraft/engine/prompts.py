@@ -53,15 +53,9 @@ def encode_raw(engine: Engine, prompt: str | Iterable[int]) -> EncodedPrompt:
         tokens = [operator.index(token) for token in prompt]
     except TypeError:
         raise PromptError("a prompt must be a string or a list of token ids; use chat() for messages") from None
-    check_token_ids(engine, tokens)
+    engine.check_token_ids(tokens)
     engine.limits.check_prompt_length(len(tokens))
     return EncodedPrompt(tokens)
-
-
-def check_token_ids(engine: Engine, tokens: Iterable[int]) -> None:
-    vocab_size = engine.target.spec.vocab_size
-    if outside := [token for token in tokens if not 0 <= token < vocab_size]:
-        raise PromptError(f"the token id {outside[0]} is outside the model's vocabulary, 0 to {vocab_size - 1}")
 
 
 def tokenize(engine: Engine, text: str, *, templated: bool) -> list[int]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from foredraft.batch import Draft
 from foredraft.drafters.prediction import Prediction
 from foredraft.engine.text import ReplyText
-from foredraft.request import Completion, Delta, FinishReason, Request
+from foredraft.request import Completion, Delta, FinishReason
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.guide import Guide
 from foredraft.sampling.logprobs import Logprobs
+from foredraft.sequence import Request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +84,14 @@ class Reply:
         self.accepted.update(range(1, num_accepted + 1))
         return num_kept
 
-    def take_delta(self, id: str | int = 0) -> Delta:
+    def take_delta(self) -> Delta:
         """What is new since the last call."""
         end = len(self.text.text) if self.finish_reason else self.text.settled_length
         text = self.text.text[self._num_characters_streamed : end]
         token_ids = self.request.tokens[self.request.num_prompt_tokens + self._num_tokens_streamed :]
         self._num_characters_streamed += len(text)
         self._num_tokens_streamed += len(token_ids)
-        return Delta(text=text, token_ids=token_ids, completion=self.completion(id) if self.finish_reason else None)
+        return Delta(text=text, token_ids=token_ids, completion=self.completion(0) if self.finish_reason else None)
 
     def completion(self, id: str | int) -> Completion:
         if self.finish_reason is None or self.started_at is None:

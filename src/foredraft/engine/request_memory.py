@@ -9,7 +9,7 @@ from foredraft.cache.model import ModelCache, Snapshot
 from foredraft.cache.prefix import PrefixCache, PrefixRules
 from foredraft.engine.drafting import Drafting
 from foredraft.engine.limits import Limits
-from foredraft.request import Request
+from foredraft.sequence import Request
 
 
 class RequestMemory:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from foredraft.batch import PAGE_SIZE, pages_for
 from foredraft.cache.prefix import PrefixCache
-from foredraft.request import Request
+from foredraft.sequence import Request
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,8 @@ from foredraft.errors import CheckpointError
 
 _log = logging.getLogger(__name__)
 
+_PROBE_SECONDS = 5
+
 
 class Checkpoint:
     """Hub files are fetched one by one as they are needed, all from the revision of `config.json`.
@@ -84,6 +86,9 @@ class Checkpoint:
         known = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
         if known is huggingface_hub._CACHED_NO_EXIST:
             return None
+        if self._was_cached and (self._unreachable or not self._hub_answers(filename)):
+            self._unreachable.add(filename)
+            return None
         try:
             return huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision)
         except hub_errors.RemoteEntryNotFoundError:
@@ -104,6 +109,15 @@ class Checkpoint:
                 f"{self.name} is not a folder, and its {filename} could not be fetched from huggingface.co ({reason}); "
                 "check the name, your access and the network"
             ) from error
+
+    def _hub_answers(self, filename: str) -> bool:
+        """One short try. A download goes on trying for half a minute, and a cached model seldom needs the file."""
+        try:
+            url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
+            huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+        except Exception as error:
+            return isinstance(error, hub_errors.HfHubHTTPError)
+        return True
 
     def _not_found(self) -> CheckpointError:
         return CheckpointError(

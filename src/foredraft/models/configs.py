@@ -1,22 +1,20 @@
 """From a config.json to layer shapes and rotary frequencies, for targets and drafters alike."""
 
-import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.errors import CheckpointError, ForedraftError
 from foredraft.layers.rotary import Rotary
 from foredraft.layers.shapes import Mask, StackShape
+from foredraft.models.settings import Settings
 from foredraft.ops.protocol import Routing
 
 Config = Any
-"""A transformers config, whose attributes differ by architecture."""
+"""A transformers config, or `Settings` in its place. Its attributes differ by architecture."""
 
 USABLE_WEIGHTS = "use weights in bf16, fp16, fp32 or block-scaled FP8"
 
@@ -53,7 +51,7 @@ def parse_config(model_type: str, fields: Mapping[str, Any]) -> Config:
         if key in (nested or fields) or not (nested or (key == "intermediate_size" and "moe" in model_type)):
             positive(key, (nested or fields).get(key))
     own_fields = {key: value for key, value in fields.items() if key not in ("model_type", "auto_map")}
-    config: Config = AutoConfig.for_model(model_type, **copy.deepcopy(own_fields))
+    config = Settings.parse(model_type, own_fields)
     text = config.get_text_config()
     if text.hidden_act not in ("silu", "swish"):
         raise CheckpointError(f"hidden_act {text.hidden_act!r} is not supported, only silu")
@@ -143,7 +141,9 @@ def rotary(config: Config, head_size: int, multi_axis: MultiAxis | None = None, 
     axes = _axes(rope, multi_axis, size // 2) if multi_axis else []
     if rope["rope_type"] == "default":
         return Rotary(base, 1.0 / base ** (torch.arange(0, size, 2).float() / size), axes=axes)
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config.original())
     return Rotary(base, frequencies, magnitude, axes)
 
 

@@ -1,11 +1,12 @@
 """What a target's config says about it, known before any weight is downloaded."""
 
+import importlib
 from dataclasses import dataclass
 
 from foredraft.errors import CheckpointError
 from foredraft.layers.rotary import Rotary
 from foredraft.layers.shapes import Shapes, StackShape
-from foredraft.models import configs, ernie4_5, llama, qwen2, qwen3, qwen3_5, qwen3_moe, qwen_vl, smolvlm
+from foredraft.models import configs
 from foredraft.models.architecture import Architecture
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.vision.family import VisionFamily
@@ -13,10 +14,21 @@ from foredraft.models.vision.family import VisionFamily
 HEAD = "lm_head.weight"
 MTP_PREFIX = "mtp."
 
+_FILES = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen_vl",
+    "smolvlm",
+    "ernie4_5",
+)  # files beside this one
+
 ARCHITECTURES: dict[str, Architecture] = {
     architecture.name: architecture
-    for family in (llama, qwen2, qwen3, qwen3_moe, qwen3_5, qwen_vl, smolvlm, ernie4_5)
-    for architecture in family.ARCHITECTURES
+    for file in _FILES
+    for architecture in importlib.import_module(f"foredraft.models.{file}").ARCHITECTURES
 }
 
 
@@ -47,7 +59,7 @@ class TargetSpec:
                 text.vocab_size,
                 configs.context_length(text),
                 config.tie_word_embeddings,
-                architecture.vision(config) if architecture.vision else None,
+                architecture.vision(config.original()) if architecture.vision else None,
                 configs.fp8_block(checkpoint.config) is not None,
             )
 

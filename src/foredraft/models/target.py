@@ -1,6 +1,7 @@
 """The decoder whose output is the product's output."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,7 @@ from foredraft.models.weights import PRECISIONS, Weights, require_memory
 from foredraft.ops.device import HOST, put
 from foredraft.ops.protocol import Floats, Linear, Ops, run_directly
 from foredraft.ops.quantised import FP8, for_tables
+from foredraft.progress import showing_progress
 from foredraft.ranks.group import ALONE, Group, Mirrored, on_every_rank
 
 
@@ -55,14 +57,20 @@ class Target(Mirrored):
         self.group = group
         self.cache_shape = sliced_shape(spec.stack, group.size).cache_shape(self.dtype)  # of one rank
         cached, table_dtype = QuantisedCache(weights), for_tables(self.dtype)
+        sizes = {name: math.prod(shape) for name, shape in spec.tensor_shapes(own_head=own_head).items()}
+
+        def read(name: str, dtype: torch.dtype) -> Tensor:
+            advance(sizes.pop(name, 0))
+            return cached.read(name, dtype)
 
         def table(name: str) -> Linear:
-            own = ops.linear([cached.read(name, table_dtype)[group.share(spec.vocab_size)]], table_dtype)
+            own = ops.linear([read(name, table_dtype)[group.share(spec.vocab_size)]], table_dtype)
             return own if group.size == 1 else SplitTable(group, own, spec.vocab_size)
 
-        self.embedding = table(embedding)
-        self.head = table(HEAD) if own_head else self.embedding
-        self._stack = Stack(ops, spec.stack, partial(cached.read, dtype=self.dtype), prefix, self.dtype, group)
+        with showing_progress("Loading the weights", sum(sizes.values()), shown=group.rank == 0) as advance:
+            self.embedding = table(embedding)
+            self.head = table(HEAD) if own_head else self.embedding
+            self._stack = Stack(ops, spec.stack, partial(read, dtype=self.dtype), prefix, self.dtype, group)
 
     @property
     def mirrored(self) -> list[Mirrored]:
@@ -76,9 +84,9 @@ class Target(Mirrored):
     def forward(self, batch: Batch, cache: ModelCache, taps: Sequence[int] = ()) -> TargetOutput:
         return self._forward(batch, _images(batch, 0), cache, tuple(taps))
 
-    def embed(self, batch: Batch, ahead: int = 0) -> tuple[Tensor, Addends | None]:
+    def embed(self, batch: Batch, ahead: int) -> Tensor:
         """The rows' tokens, with images in their placeholders' place. A row's token lies `ahead` of its index."""
-        return self._embed(batch.tokens, _images(batch, ahead))
+        return self._embed(batch.tokens, _images(batch, ahead))[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """On the host."""

@@ -1,17 +1,18 @@
 """A model's tokenizer, chat template and end tokens."""
 
+import importlib
 import inspect
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-import llguidance.hf
+import transformers
 from llguidance import LLTokenizer
-from transformers import AutoTokenizer
 
 from foredraft.conversation import Dialogue
 from foredraft.errors import CheckpointError, OptionError, PromptError
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.remembered import remembered
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
@@ -30,7 +31,7 @@ class Tokenizer:
                 "tokenizer.json", f"{self._name} has no tokenizer.json; copy the model's tokenizer files beside it"
             )
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            self._tokenizer = _load(checkpoint)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise CheckpointError(
                 f"the tokenizer of {self._name} does not load ({error}); download it again"
@@ -79,6 +80,8 @@ class Tokenizer:
 
     def for_grammars(self, vocab_size: int) -> LLTokenizer:
         """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
+        import llguidance.hf
+
         ends = sorted(self.end_tokens) or None
         return llguidance.hf.from_tokenizer(self._tokenizer, max(vocab_size, len(self._tokenizer)), ends)
 
@@ -119,6 +122,24 @@ class Tokenizer:
             return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise PromptError(f"the chat template of {self._name} refused the conversation: {error}") from error
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    """AutoTokenizer imports every kind of config to choose a class, so its choice is remembered."""
+    loaded = None
+
+    def choose() -> list[str]:
+        nonlocal loaded
+        loaded = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return [type(loaded).__module__.removeprefix("transformers."), type(loaded).__name__]
+
+    names = "config.json", "tokenizer.json", *_SETTINGS_FILES, *_VOCABULARY_FILES
+    paths = [checkpoint.folder / name for name in names]
+    stamps = [(str(path.absolute()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+    module, name = remembered(["tokenizer", stamps], choose)
+    if loaded is None:
+        loaded = getattr(importlib.import_module(f"transformers.{module}"), name).from_pretrained(checkpoint.folder)
+    return loaded
 
 
 def _end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[int]:

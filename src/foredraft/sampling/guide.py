@@ -69,6 +69,11 @@ class Guide:
         """A grammar can outgrow the matcher's limits in the middle of a reply. Only end tokens are allowed then."""
         return _reason(self._matcher) if self._matcher and self._matcher.is_error() else None
 
+    @property
+    def constrains(self) -> bool:
+        """Otherwise it only counts the thinking."""
+        return self._matcher is not None or self._budget is not None
+
     def allowed(self) -> Allowed | None:
         lexicon = self._lexicon
         if self._thinking is Thinking.OPEN:

@@ -45,6 +45,7 @@ def adjust(logits: Floats, draw: Draw, token_ids: Ids | None) -> None:
 
 def restrict(adjusted: Floats, raw: Floats, allowed: NDArray[np.bool_]) -> None:
     """In place. Where `min_tokens` has masked all that a finished grammar allows, the grammar wins."""
+    allowed = allowed[: len(adjusted)]  # a tokenizer may have more tokens than its model
     adjusted[:] = np.where(allowed, adjusted, -np.inf)
     if adjusted.max() == -np.inf:
         adjusted[allowed] = raw[allowed]

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft.batch import CONTEXT
 from foredraft.ops.device import put
 from foredraft.ops.protocol import DeviceRace, Floats
 from foredraft.sampling import noise
@@ -30,7 +29,8 @@ def read_back(logits: Tensor, walks: Sequence[Walk], race: DeviceRace | None, *,
     by_shaping: defaultdict[tuple[float, int, float, float], list[Walk]] = defaultdict(list)
     whole: list[Walk] = []
     for walk in walks:
-        needs_logits = walk.scored or walk.rules.adjusts or walk.rules.guide or (walk.draft.tokens and not coupled)
+        guided = walk.rules.guide is not None and walk.rules.guide.constrains
+        needs_logits = walk.scored or walk.rules.adjusts or guided or (walk.draft.tokens and not coupled)
         (whole if needs_logits else by_shaping[walk.rules.shaping]).append(walk)
     tokens = logits.argmax(1)
     for shaping, alike in by_shaping.items():
@@ -74,9 +74,6 @@ def _draws(walks: Sequence[Walk]) -> tuple[list[Rules], list[int]]:
     """For each of their rows, the rules and the index of the token that it gives."""
     all_rules, indices = list[Rules](), list[int]()
     for walk in walks:
-        own = {CONTEXT: len(walk.committed)}
-        for node, parent in enumerate(walk.draft.parents):
-            own[node] = own[parent] + 1
-        all_rules += [walk.rules] * len(own)
-        indices += own.values()
+        all_rules += [walk.rules] * walk.num_rows
+        indices += [len(walk.committed) + depth for depth in (0, *walk.draft.depths)]
     return all_rules, indices

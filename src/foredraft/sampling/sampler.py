@@ -12,6 +12,7 @@ from foredraft.ops.protocol import Floats, Ids, Keys, Ops
 from foredraft.sampling import noise, processing
 from foredraft.sampling.draw import Draw
 from foredraft.sampling.noise import Stream
+from foredraft.sampling.processing import TEMPERATURE_RANGE
 
 _SHORT_LIST = 32  # of a drafter's tokens, which a tree's noise and penalties may reorder
 
@@ -69,9 +70,9 @@ class Sampler:
             return ids.tolist(), chances.tolist()
         scores = self._processed(np.nan_to_num(logits[rows, columns]), draws, ids).astype(np.float64)
         if sampled := _sampled_rows(draws):
-            noise = gumbel(_keys([draws[row] for row in sampled], Stream.TARGET)[:, None], ids[sampled])
-            temperatures = np.array([[draws[row].rules.params.temperature] for row in sampled]).clip(1e-30, 1e30)
-            scores[sampled] = (scores[sampled] + noise) * temperatures
+            known_noise = gumbel(_keys([draws[row] for row in sampled], Stream.TARGET)[:, None], ids[sampled])
+            temperatures = np.clip([[draws[row].rules.params.temperature] for row in sampled], *TEMPERATURE_RANGE)
+            scores[sampled] = (scores[sampled] + known_noise) * temperatures
         odds, order = np.exp(scores - scores.max(1, keepdims=True)), (-scores).argsort(1)[:, :count]
         return ids[rows, order].tolist(), (odds[rows, order] * (chances.sum(1) / odds.sum(1))[:, None]).tolist()
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, PromptTooLongError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _LONGEST_MESSAGE = 1000  # one may quote the request
@@ -35,5 +35,5 @@ def naming(param: str) -> Iterator[None]:
     try:
         yield
     except ForedraftError as error:
-        code = "context_length_exceeded" if "--max-model-len" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
         raise ApiError(str(error), param, code=code) from error

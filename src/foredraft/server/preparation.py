@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from foredraft.engine.core import Engine
-from foredraft.engine.prompts import EncodedPrompt, check_token_ids, encode_conversation, encode_raw, tokenize
+from foredraft.engine.prompts import EncodedPrompt, encode_conversation, encode_raw, tokenize
 from foredraft.engine.reply import Extras
 from foredraft.errors import OptionError
 from foredraft.markers import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
@@ -57,7 +57,7 @@ class Preparer:
                     return tokenize(self._engine, text, templated=not add_special_tokens)
             case Detokenize(tokens):
                 with naming("tokens"):
-                    check_token_ids(self._engine, tokens)
+                    self._engine.check_token_ids(tokens)
                 return self._tokenizer.decode(tokens, shown=set(self._tokenizer.special_tokens.values()))
         assert isinstance(task, Generate)
         return self._generation(task)
@@ -65,9 +65,9 @@ class Preparer:
     def _generation(self, task: Generate) -> Prepared:
         chat, params = task.prompts if isinstance(task.prompts, Chat) else None, task.params
         with naming("logit_bias"):
-            check_token_ids(self._engine, params.logit_bias or ())
+            self._engine.check_token_ids(params.logit_bias or ())
         with naming("stop_token_ids"):
-            check_token_ids(self._engine, params.stop_token_ids)
+            self._engine.check_token_ids(params.stop_token_ids)
         with naming("prediction"):
             prediction = tokenize(self._engine, task.prediction or "", templated=True)
             if len(prediction) > (most := self._engine.limits.max_model_len):

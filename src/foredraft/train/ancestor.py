@@ -11,10 +11,11 @@ from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import DFlash2Drafter
 from foredraft.drafters.layout import INTERLEAVED
 from foredraft.drafters.selection import Selected
-from foredraft.drafters.vocabulary import EMBEDDING, HEAD, draft_token_ids, open_weights
+from foredraft.drafters.vocabulary import EMBEDDING, draft_token_ids, open_weights
 from foredraft.engine.loading import Loaded
 from foredraft.errors import OptionError
 from foredraft.layers.loader import LayerLoader
+from foredraft.models.spec import HEAD
 from foredraft.ops import quantised
 from foredraft.train.design import Design
 from foredraft.train.parameters import MASK

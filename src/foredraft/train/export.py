@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.drafters.dflash.drafter import MASK_FILE
-from foredraft.drafters.vocabulary import HEAD, TOKEN_OFFSETS
+from foredraft.drafters.vocabulary import TOKEN_OFFSETS
 from foredraft.files import replacing, write_json
+from foredraft.models.spec import HEAD
 from foredraft.models.weights import QUANTISED_MARK, WEIGHTS_FILE
 from foredraft.ops import quantised
 from foredraft.train.parameters import MASK, Parameters

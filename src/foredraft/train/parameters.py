@@ -8,7 +8,8 @@ from torch import Tensor
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import PREDECESSORS, SUCCESSORS
 from foredraft.drafters.dspark import MARKOV_IN, MARKOV_OUT
-from foredraft.drafters.vocabulary import EMBEDDING, HEAD
+from foredraft.drafters.vocabulary import EMBEDDING
+from foredraft.models.spec import HEAD
 from foredraft.models.target import Target
 from foredraft.ops.protocol import Linear
 from foredraft.train.arithmetic import TrainingOps

@@ -1,14 +1,13 @@
 """A training run from prompts to an exported drafter."""
 
 import json
-import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from foredraft.config import EngineConfig
+from foredraft.config import DRAFTER_KEYWORDS, EngineConfig, lasting
 from foredraft.engine.loading import load_target
 from foredraft.errors import InsufficientMemoryError, OptionError, TrainingError
 from foredraft.models.weights import PRECISIONS
@@ -50,7 +49,8 @@ class Run:
     def __init__(self, config: EngineConfig, pool: PromptPool, job: Job) -> None:
         """Loads the target and refuses what it can, but writes nothing."""
         self._job, self._pool = job, pool
-        options = {"model": _lasting(config.model), "init": job.init and _lasting(job.init), "raw": job.raw}
+        init = job.init and lasting(job.init, DRAFTER_KEYWORDS)
+        options = {"model": lasting(config.model), "init": init, "raw": job.raw}
         self._folder = RunFolder(job.out, pool.held_out + pool.learned, options)
         resumed = self._folder.start_path.exists()
         loaded, selection = load_target(replace(config, drafter=job.init if job.init and not resumed else "none"))
@@ -179,10 +179,6 @@ class Run:
         tokenizer, vocab_size = self._loaded.tokenizer, self._loaded.target.spec.vocab_size
         unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens
         return max((token for token in unused if token < vocab_size), default=vocab_size - 1)
-
-
-def _lasting(name: str | os.PathLike[str]) -> str:
-    return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
 
 
 def _describe(record: dict[str, Any]) -> list[str]:

@@ -21,8 +21,8 @@ _WARM_UP_PASSES, _EARLY_PASSES, _FIT_EVERY = 3, 20, 8
 @dataclass(frozen=True, slots=True)
 class Load:
     rows: int
-    context: int  # tokens, summed over the requests
-    attended: int  # the same, summed over the rows
+    context_tokens: int  # summed over the requests
+    attended_tokens: int  # the same, summed over the rows
 
 
 class PassCosts:
@@ -90,7 +90,7 @@ class PassCosts:
 
 def _features(load: Load) -> Doubles:
     spans = np.minimum(np.maximum(load.rows - _KNOTS[:-1], 0), _WIDTHS)
-    return np.concatenate([(1, load.context / _CONTEXT_UNIT, load.attended / _CONTEXT_UNIT), spans])
+    return np.concatenate([(1, load.context_tokens / _CONTEXT_UNIT, load.attended_tokens / _CONTEXT_UNIT), spans])
 
 
 def _beliefs(size: int) -> Doubles:

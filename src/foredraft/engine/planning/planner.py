@@ -26,7 +26,7 @@ class Bid:
 
     drafts: Sequence[Draft | None]
     max_tokens: int
-    context: int
+    context_tokens: int
     temperature: float
 
 
@@ -66,7 +66,7 @@ class Planner:
     def begin(self, load: Load, num_decoding: int) -> Plan:
         """`load` is the pass without any draft."""
         if (band := self._bands.get(key := round(2 * math.log2(num_decoding)))) is None:
-            cost = self.costs.of(Load(num_decoding, load.context, load.context))
+            cost = self.costs.of(Load(num_decoding, load.context_tokens, load.context_tokens))
             band = self._bands[key] = _Band([Effort(depth) for depth in self._max_depths], num_decoding, cost)
         rate = band.tokens / band.cost
         price = rate * self.costs.of_more_rows(load.rows, _PRICED_ROWS)[-1] / _PRICED_ROWS
@@ -80,8 +80,8 @@ class Planner:
         offers: list[tuple[float, Node, int]] = []
         for bid, root in zip(bids, plan.roots, strict=True):
             nodes = sorted(self._trust.rate(root, bid.temperature, plan.least_chance), key=lambda node: -node.chance)
-            attention = rate * self.costs.of_attention(bid.context)
-            offers += [(node.chance - attention, node, bid.context) for node in nodes[: bid.max_tokens]]
+            attention = rate * self.costs.of_attention(bid.context_tokens)
+            offers += [(node.chance - attention, node, bid.context_tokens) for node in nodes[: bid.max_tokens]]
         offers.sort(key=lambda offer: -offer[0])  # a child is never likelier than its parent, and the sort is stable
         del offers[self._max_rows - plan.load.rows :]
         prices = rate * self.costs.of_more_rows(plan.load.rows, len(offers))
@@ -96,8 +96,8 @@ class Planner:
             for source, claim in node.claims.items():
                 if source < len(plan.worths):
                     plan.worths[source][node.depth - 1] += share * claim
-        attended = plan.load.attended + sum(context for _, _, context in offers[:count])
-        plan.load = Load(plan.load.rows + count, plan.load.context, attended)
+        attended = plan.load.attended_tokens + sum(context for _, _, context in offers[:count])
+        plan.load = Load(plan.load.rows + count, plan.load.context_tokens, attended)
         return [to_draft(root, len(plan.depths)) for root in plan.roots]
 
     def learn(

@@ -9,7 +9,6 @@ import PIL.Image
 import torch
 from PIL.Image import Image
 from torch import nn
-from transformers.initialization import no_init_weights
 
 from foredraft.errors import CheckpointError, PromptError
 from foredraft.layers.shapes import Shapes
@@ -25,9 +24,16 @@ _TRIAL_SIZE = (150, 37)
 _REMEMBERED_BYTES = 128 << 20  # a conversation sends its images again with every turn
 
 
+def _uninitialised(family: VisionFamily) -> dict[str, nn.Module]:
+    from transformers.initialization import no_init_weights  # slow, and of no use to a model without a tower
+
+    with no_init_weights():
+        return family.build()
+
+
 def tower_shapes(name: str, family: VisionFamily) -> Shapes:
-    with configs.reading_config(name), torch.device("meta"), no_init_weights():
-        modules = family.build()
+    with configs.reading_config(name), torch.device("meta"):
+        modules = _uninitialised(family)
     return {
         prefix + key: tuple(tensor.shape)
         for prefix, module in modules.items()
@@ -100,8 +106,7 @@ class VisionTower:
     @cached_property
     def _modules(self) -> dict[str, nn.Module]:
         require_memory(f"the vision tower of {self._checkpoint.name}", self._shapes, torch.float32, self._device)
-        with no_init_weights():
-            modules = self._family.build()
+        modules = _uninitialised(self._family)
         for prefix, module in modules.items():
             stored = {key: converted(self._weights.read(prefix + key), torch.float32) for key in module.state_dict()}
             module.load_state_dict(stored)

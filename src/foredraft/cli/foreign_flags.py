@@ -1,0 +1,50 @@
+"""The flags of vLLM, SGLang and llama.cpp, and what to write here instead."""
+
+from collections.abc import Collection, Sequence
+
+# By our flag: the others' names for it, and what differs.
+_COUNTERPARTS = {
+    "--drafter": (
+        "--spec-method --speculative-config -sc --speculative-algorithm --speculative-algo --spec-type --spec-model "
+        "--speculative-model --speculative-draft-model-path --speculative-draft-model -md --model-draft "
+        "--spec-draft-model -hfd --hf-repo-draft",
+        " with a hub id, a folder, mtp or ngram, from which the method follows",
+    ),
+    "--draft-tokens": (
+        "--spec-tokens --num-speculative-tokens --speculative-num-draft-tokens --speculative-num-steps "
+        "--spec-draft-n-max --draft-max --draft --speculative-adaptive --enable-adaptive-verification "
+        "--num-speculative-tokens-per-batch-size --speculative-eagle-topk --spec-draft-p-min --draft-p-min",
+        " N (without the anchor, which SGLang counts), or leave it at auto, which adapts",
+    ),
+    "--model": ("--model-path -m -hf --hf-repo", " with a hub id or a folder of safetensors"),
+    "--weights": ("--dtype --quantization -q", ""),
+    "--backend": ("--device -ngl --gpu-layers --n-gpu-layers", ""),
+    "--max-model-len": ("--context-length -c --ctx-size", ""),
+    "--max-num-seqs": ("--max-running-requests -np --parallel", ""),
+    "--max-num-batched-tokens": ("--chunked-prefill-size -b --batch-size -ub --ubatch-size", ""),
+    "--kv-cache-memory-bytes": ("--gpu-memory-utilization --mem-fraction-static --max-total-tokens", ", in bytes"),
+    "--prefix-cache-bytes": (
+        "--enable-prefix-caching --no-enable-prefix-caching --disable-radix-cache --cache-ram",
+        " (the cache is on unless that is 0)",
+    ),
+    "--tensor-parallel-size": ("-tp --tp --tp-size", ""),
+    "--replicas": ("-dp --dp --dp-size --data-parallel-size", ""),
+    "--served-model-name": ("-a --alias", ""),
+    "--threads": ("-t", ""),
+    "--max-tokens": ("-n --predict --n-predict", ""),
+    "--temperature": ("--temp", ""),
+    "--repetition-penalty": ("--repeat-penalty", ""),
+    "--stop": ("-r --reverse-prompt", ""),
+    "--seed": ("-s", ""),
+}
+_OURS = {theirs: ours for ours, (names, _) in _COUNTERPARTS.items() for theirs in names.split()}
+
+
+def advice(arguments: Sequence[str], own_flags: Collection[str]) -> str | None:
+    """The parser would read -md as -m -d, so this looks at whole words."""
+    for argument in arguments:
+        name = argument.partition("=")[0]
+        ours = _OURS.get(name.partition(".")[0].replace("_", "-"))  # vLLM takes underscores, and keys after a dot
+        if ours is not None and ours in own_flags:
+            return f"{name} is another engine's flag; here, use {ours}{_COUNTERPARTS[ours][1]}"
+    return None

@@ -1,0 +1,59 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.remembered import remembered
+from foredraft.models.settings import Settings
+from foredraft.models.tokenizer import Tokenizer
+from tests.support import tiny
+from tests.support.engines import REAL_CONFIGS
+
+
+@pytest.mark.parametrize("damage", ["", "[", "7", '[2, "0"]'])
+def test_an_answer_is_asked_for_once_and_again_if_it_is_damaged(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path))
+    answers = iter(range(9))
+    assert [remembered(question, answers.__next__) for question in "aab"] == [0, 0, 1]
+    for path in tmp_path.rglob("*.json"):
+        path.write_text(damage)
+    assert [remembered("a", answers.__next__) for _ in range(2)] == [2, 2]
+
+
+def test_a_cache_that_cannot_be_written_does_no_harm(monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_CACHE", os.devnull)
+    assert remembered("a", lambda: [1]) == [1]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3-VL-32B-Instruct"])
+def test_remembered_settings_have_every_attribute_of_the_config(name):
+    fields = json.loads((REAL_CONFIGS / name / "config.json").read_text())
+    model_type = fields.pop("model_type")
+    Settings.parse(model_type, fields)
+    settings = Settings.parse(model_type, fields).get_text_config()
+    config = AutoConfig.for_model(model_type, **fields).get_text_config()
+    for key in (*vars(config), *config.attribute_map, "model_type", "head_dim", "layer_types", "no_such_key"):
+        assert getattr(settings, key, "absent") == getattr(config, key, "absent")
+
+
+def test_a_changed_tokenizer_class_is_noticed(tiny_llama, tmp_path):
+    model = tiny.edited_copy(tiny_llama, tmp_path / "model")
+    before = type(Tokenizer(Checkpoint(model))._tokenizer)
+    assert type(Tokenizer(Checkpoint(model))._tokenizer) is before
+    path = Path(model, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": "qwen2"}))
+    assert type(Tokenizer(Checkpoint(model))._tokenizer).__name__ == "Qwen2Tokenizer" != before.__name__
+
+
+def test_a_second_start_imports_no_config_class(foredraft, pair):
+    arguments = ["generate", "hi", *map(str, pair), "--max-tokens", "5"]
+    first = foredraft(*arguments)
+    script = f"import sys; from foredraft.cli import run; run({arguments}); print(*sys.modules, file=sys.stderr)"
+    second = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert second.stdout.decode() == first.out
+    assert not {"transformers.configuration_utils", "sympy"} & set(second.stderr.decode().split())
