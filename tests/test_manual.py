@@ -1,0 +1,252 @@
+"""The manual's examples run on tiny models, its links lead somewhere, and its reference is complete.
+
+A name is a folder if one exists, so the examples run as written, in a folder where each hub id is a tiny model.
+"""
+
+import re
+import shlex
+import shutil
+import tomllib
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from foredraft.config import DEFAULT_MODEL
+from foredraft.engine.loading import load
+from foredraft.models import spec
+from foredraft.server.embedded import embedded_server
+from tests.support import surface, tiny, vision
+from tests.support.engines import complete, engine_with, greedy, loaded_target, logits_in_chunks
+from tests.support.training import counted_time
+
+__all__ = ["counted_time"]
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+LOCAL_URL = re.compile(r"http://127\.0\.0\.1:\d+")
+
+ONLY_PARSED = (
+    "make ",
+    "pip install ",
+    "foredraft serve Qwen/Qwen3-8B ",  # for a GPU
+    "foredraft serve --replicas ",  # starts Ray
+    "python benchmarks/",  # these time real models
+    "python -m benchmarks.",
+    "python convert_hf_to_gguf.py ",  # llama.cpp's
+    "llama-server ",
+)
+"""The beginnings of the commands that cannot run here. Any other is run."""
+
+THOROUGH = ("--tensor-parallel-size", "--peer")  # each starts another process with PyTorch
+SHORTENED = {
+    "generate": "--max-tokens 4",
+    "chat": "--max-tokens 4",
+    "bench": "--max-tokens 4",
+    "train": "--minutes 0.2 --prompts questions.jsonl",
+}
+
+
+class Block(NamedTuple):
+    page: str
+    language: str
+    text: str
+
+
+BLOCKS = [Block(page.stem, *found) for page in PAGES for found in FENCED.findall(page.read_text(encoding="utf-8"))]
+
+
+def examples(language):
+    return [
+        pytest.param(
+            block.text,
+            id=f"{block.page}: {block.text.splitlines()[0][:50].strip()}",
+            marks=[pytest.mark.thorough] * any(flag in block.text for flag in THOROUGH),
+        )
+        for block in BLOCKS
+        if block.language == language
+    ]
+
+
+def defined_by(marker):
+    (block,) = (block for block in BLOCKS if block.language == "python" and marker in block.text)
+    exec(block.text, names := {})
+    return names
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The models and files that the examples name."""
+    folder, sizes = tmp_path_factory.mktemp("home"), {"vocab_size": 3600}  # for an example's token ids
+    model = tiny.save_target(folder / DEFAULT_MODEL, tiny.target(**sizes, max_position_embeddings=2304))
+    for size in ("135M", "1.7B"):
+        (folder / f"HuggingFaceTB/SmolLM2-{size}-Instruct").symlink_to(model)
+    vision.save(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", vision.model("idefics3"))
+    tiny.save_drafter(folder / "bundled-drafter", tiny.drafter(**sizes))
+    shutil.copy(ROOT / "tests/data/pictures/cat.jpg", folder)
+    (folder / "question.txt").write_text("Why is the sky blue?\n")
+    (records,) = (block.text for block in BLOCKS if (block.page, block.language) == ("formats", "json"))
+    (folder / "questions.jsonl").write_text(records)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server_url(home):
+    """The server of the guide's first example."""
+    example = next(block.text for block in BLOCKS if block.page == "serving")
+    program, command, *arguments = shlex.split(example)
+    assert (program, command) == ("foredraft", "serve")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        with embedded_server([*arguments, "--port", "0", "--api-key", "none", "--max-model-len", "512"]) as server:
+            patch.undo()
+            yield server.url
+
+
+@pytest.fixture
+def localised(home, monkeypatch, request, counted_time):
+    """Moves into `home`, and gives a function that points an example at the test's server."""
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda name, *_, **__: pytest.fail(f"no tiny {name}"))
+    monkeypatch.setattr("foredraft.drafters.selection.BUNDLED_FOLDER", home / "bundled-drafter")
+    monkeypatch.setattr("foredraft.bench.bandwidth._READ_BYTES", 1 << 20)
+    monkeypatch.setattr("foredraft.doctor.examination._REPLY_TOKENS", 8)
+    # One server really listens. The other `serve` commands stop once their engine is loaded.
+    monkeypatch.setattr("foredraft.server.run.serve", load_and_close)
+    return lambda text: LOCAL_URL.sub(lambda _: request.getfixturevalue("server_url"), text)
+
+
+def load_and_close(config, *_):
+    loaded = load(config)
+    with closing(loaded.target.group):
+        loaded.engine()
+
+
+def test_every_block_is_of_a_kind_that_is_checked():
+    assert {block.language for block in BLOCKS} == {"sh", "python", "json"}
+    assert sum(block.language == "json" for block in BLOCKS) == 1  # the examples' file of prompts
+    lines = [line for block in BLOCKS if block.language == "sh" for line in block.text.splitlines()]
+    assert [beginning for beginning in ONLY_PARSED if not any(line.startswith(beginning) for line in lines)] == []
+
+
+@pytest.mark.parametrize("text", examples("python"))
+def test_a_python_example_runs(text, localised):
+    exec(localised(text), {})
+
+
+@pytest.mark.parametrize("text", examples("sh"))
+def test_a_shell_example_runs(text, localised, foredraft):
+    for line in localised(text).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        if line.startswith(ONLY_PARSED):
+            PARSERS[program](words)
+            continue
+        assert program == "foredraft", f"run `{line}` here, or list it in ONLY_PARSED"
+        stdin = ""
+        if "<" in words:
+            *words, _, name = words
+            stdin = Path(name).read_text()
+        words += SHORTENED.get(words[0], "").split() + ["--peer-api-key", "none"] * ("--peer" in words)
+        outcome = foredraft(*words, stdin=stdin)
+        if words[0] == "doctor":  # a random drafter is not healthy
+            assert (outcome.status, "as configured" in outcome.out) == (1, True), outcome.err
+        else:
+            assert (outcome.status, bool(outcome.out)) == (0, words[0] != "serve"), outcome.err
+
+
+def parse_ours(words):
+    surface.COMMANDS[words[0]].make_context(words[0], words[1:])
+
+
+def parse_make(words):
+    makefile = (ROOT / "Makefile").read_text()
+    for word in words:
+        assert (f"$({word.partition('=')[0]})" if "=" in word else f"\n{word}:") in makefile
+
+
+def parse_pip(words):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    _, requirement = words
+    assert set(re.findall(r"\[(\w+)\]", requirement)) <= extras.keys()
+
+
+def parse_python(words):
+    """A benchmark hands the flags that it does not know to `bench`."""
+    script = f"{words[1].replace('.', '/')}.py" if words[0] == "-m" else words[0]
+    if script.startswith("benchmarks/"):
+        source = (ROOT / script).read_text()
+        known = {*re.findall(r'add_argument\(\s*"(--[\w-]+)"', source)}
+        known |= surface.flags("bench").keys() if "parse_known_args" in source else set()
+        assert set(re.findall(r"--[\w-]+", " ".join(words))) <= known
+
+
+PARSERS = {"foredraft": parse_ours, "make": parse_make, "pip": parse_pip, "python": parse_python, "llama-server": list}
+
+
+@torch.no_grad()
+def test_the_added_model_has_the_logits_of_transformers(tmp_path, monkeypatch):
+    for architecture in defined_by("ARCHITECTURES = ")["ARCHITECTURES"]:
+        monkeypatch.setitem(spec.ARCHITECTURES, architecture.name, architecture)
+    reference, tokens = tiny.target("mistral", sliding_window=8), tiny.random_tokens(40, seed=0)
+    logits, _ = logits_in_chunks(loaded_target(tiny.save_target(tmp_path, reference)).target, tokens, 16)
+    torch.testing.assert_close(logits, reference(torch.tensor([tokens])).logits[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("draft_tokens", [3, "auto"])
+def test_the_added_drafter_drafts_and_changes_no_token(tiny_llama, draft_tokens):
+    loaded, drafter = loaded_target(tiny_llama), defined_by("class RepeatDrafter")["RepeatDrafter"]()
+    params = greedy(40, logit_bias={7: 4}, ignore_eos=True)  # so that a token often repeats
+    (plain,), (drafted,) = (
+        complete(engine, [[1, 2, 3]], params)
+        for engine in (engine_with(loaded), engine_with(loaded, drafter, draft_tokens))
+    )
+    assert drafted.token_ids == plain.token_ids
+    assert draft_tokens == "auto" or drafted.steps < plain.steps  # a planner goes by the clock
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_files_and_make_targets_that_the_manual_names_exist():
+    spans = {span for page in PAGES for span in re.findall(r"`([^`]+)`", prose(page))}
+    paths = [span for span in spans if re.fullmatch(r"(\w+/)+\w+\.(py|cpp|h)", span)]
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/foredraft"))] == []
+    for span in spans:
+        if span.startswith("make "):
+            parse_make(shlex.split(span)[1:])
+
+
+def test_pages_that_the_code_names_exist():
+    files = [
+        path for folder in ("src", "benchmarks") for kind in ("py", "md") for path in (ROOT / folder).rglob(f"*.{kind}")
+    ]
+    named = {name for path in files for name in re.findall(r"\bdocs/[\w/]+\.md", path.read_text(encoding="utf-8"))}
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_reference_has_every_flag_and_route_and_no_other_flag():
+    reference = "\n".join(prose(page) for page in PAGES if page.parent.name == "reference")
+    flags = {flag for command in surface.COMMANDS for flag in surface.flags(command)} | {"--help", "--version"}
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", reference)) == flags
+    assert {path for _, path in surface.routes()} <= set(re.findall(r"`(?:GET |POST )?(/[^`]*)`", reference))
