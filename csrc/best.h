@@ -23,6 +23,11 @@ inline void best_of_row(const float* logits, Index width, Index count, Index* co
       chances[rank] = logits[column], columns[rank] = column;
     }
   }
+  // Where too few logits are above minus infinity, the first of the other columns fill the list.
+  Index num_found = count;
+  while (num_found > 0 && chances[num_found - 1] == -__builtin_inff()) --num_found;
+  for (Index column = 0; column < width && num_found < count; ++column)
+    if (!(logits[column] > -__builtin_inff())) columns[num_found++] = column;
   const float peak = chances[0];
   Vec totals = {};
   Index column = 0;

@@ -1,4 +1,4 @@
-// The boundary with Python. Shapes and indices are checked here, so that the kernels need not.
+// The boundary with Python. Shapes, indices and addresses are checked here, so that the kernels need not.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ constexpr int kMaxThreads = 1024;
 
 float* scratch_floats(Index count) {
   thread_local std::vector<float> scratch;
+#ifdef __SANITIZE_ADDRESS__  // what an earlier call left would hide an overrun, or a read before a write
+  scratch = std::vector<float>(count, NAN);
+#endif
   if (static_cast<Index>(scratch.size()) < count) scratch.resize(count);
   return scratch.data();
 }
@@ -37,33 +41,35 @@ class Kernels {
 
   void norm(Rows input, Floats weight, float epsilon, Rows output) const {
     const Index rows = extent(input, 0), width = extent(input, 1);
-    require(extent(weight, 0) == width && extent(output, 0) == rows && extent(output, 1) == width,
-            "the norm's shapes differ");
+    require(width > 0 && has_shape(weight, width) && has_shape(output, rows, width), "the norm's shapes differ");
+    check_memory({output}, {input, weight});
     nb::gil_scoped_release released;
     table_->norm({input.data(), weight.data(), output.data(), rows, width, epsilon}, threads_);
   }
 
   void gate(Rows values, Rows gates) const {
     const Index rows = extent(values, 0), width = extent(values, 1), gate_width = extent(gates, 1);
-    require(extent(gates, 0) == rows && (gate_width == width || gate_width == 1), "the gate's shapes differ");
+    require(width > 0 && (has_shape(gates, rows, width) || has_shape(gates, rows, 1)), "the gate's shapes differ");
+    check_memory({values}, {gates});
     nb::gil_scoped_release released;
     table_->gate({values.data(), gates.data(), rows, width, gate_width}, threads_);
   }
 
-  void best(Rows logits, Columns columns, Rows chances) const {
+  void best(Rows logits, Array<Index, 2> columns, Rows chances) const {
     const Index rows = extent(logits, 0), width = extent(logits, 1), count = extent(columns, 1);
-    require(extent(columns, 0) == rows && extent(chances, 0) == rows && extent(chances, 1) == count && 0 < count &&
-                count <= width,
+    require(has_shape(columns, rows, count) && has_shape(chances, rows, count) && 0 < count && count <= width,
             "each row needs room for between one and all of its columns");
+    check_memory({columns, chances}, {logits});
     nb::gil_scoped_release released;
     table_->best({logits.data(), columns.data(), chances.data(), rows, width, count}, threads_);
   }
 
   void add_weighted(Rows sources, const Indices& places, Rows weights, Rows output) const {
     const Index rows = extent(output, 0), terms = extent(weights, 1), width = extent(output, 1);
-    require(extent(weights, 0) == rows && length(places) == rows * terms && extent(sources, 1) == width &&
-                all_below(places, extent(sources, 0)),
+    require(width > 0 && extent(sources, 1) == width && extent(weights, 0) == rows, "the sum's shapes differ");
+    require(places.size() == weights.size() && all_below(places, extent(sources, 0)),
             "each weight needs a row of the sources");
+    check_memory({output}, {sources, weights});
     nb::gil_scoped_release released;
     table_->add_weighted({sources.data(), places.data(), weights.data(), output.data(), rows, terms, width}, threads_);
   }
@@ -85,8 +91,10 @@ class Kernels {
   void rotate_and_store(Rows qkv, Rows rotation, std::optional<Floats> query_norm, std::optional<Floats> key_norm,
                         float epsilon, const Cache& cache, const Slots& slots) const {
     const Index rows = extent(qkv, 0), size = cache.layer.head_size;
-    require(extent(rotation, 0) == rows && extent(rotation, 1) <= size, "each row needs a rotation within a head");
+    require(extent(rotation, 0) == rows && extent(rotation, 1) <= size && extent(rotation, 1) % 2 == 0,
+            "each row needs a rotation of whole pairs within a head");
     require(length(slots.slots) == rows && slots.last_page < cache.num_pages, "each row needs a slot in the cache");
+    check_memory({qkv, cache.keys, cache.values}, {rotation, query_norm, key_norm});
     const RotaryArgs args = {qkv.data(), rotation.data(), optional_vector(query_norm, size),
                              optional_vector(key_norm, size), slots.slots.data(), cache.layer, rows,
                              cache.query_heads(qkv), extent(rotation, 1), epsilon};
@@ -97,8 +105,8 @@ class Kernels {
   void attend(Rows qkv, const Cache& cache, const Views& views, Rows output) const {
     const Index rows = extent(qkv, 0), heads = cache.query_heads(qkv), group = heads / cache.layer.kv_heads;
     require(views.row_starts.back() == rows && views.last_page < cache.num_pages, "each row needs a view of the cache");
-    require(extent(output, 0) == rows && extent(output, 1) == heads * cache.layer.head_size,
-            "the attention output has the wrong shape");
+    require(has_shape(output, rows, heads * cache.layer.head_size), "the attention output has the wrong shape");
+    check_memory({output}, {qkv, cache.keys, cache.values});
     nb::gil_scoped_release released;
     std::vector<AttentionTask> tasks;
     for (size_t request = 0; request < views.pages.size(); ++request) {
@@ -114,16 +122,18 @@ class Kernels {
                    threads_);
   }
 
-  void delta_rule(Rows projected, const DeltaWeights& weights, Numbers states, Numbers history, const Scan& scan,
-                  Rows output) const {
+  void delta_rule(Rows projected, const DeltaWeights& weights, Array<float, 5> states, Array<float, 3> history,
+                  const Scan& scan, Rows output) const {
     const DeltaSizes& sizes = weights.sizes;
-    const Index rows = length(scan.parents), panel_size = sizes.key_size * kStateColumns, seats = scan.last_seat + 1;
-    require(extent(projected, 0) == rows && extent(projected, 1) == sizes.projected_width() &&
-                extent(output, 0) == rows && extent(output, 1) == sizes.value_heads * sizes.value_size,
+    const Index rows = length(scan.parents), panel_size = sizes.key_size * kStateColumns, seats = extent(states, 0);
+    require(has_shape(projected, rows, sizes.projected_width()) &&
+                has_shape(output, rows, sizes.value_heads * sizes.value_size) &&
+                has_shape(states, seats, sizes.value_heads, sizes.state_panels(), sizes.key_size, kStateColumns) &&
+                has_shape(history, seats, sizes.kernel_size - 1, sizes.channels()),
             "the delta rule's shapes differ");
-    require(Index(states.size()) >= seats * sizes.value_heads * sizes.state_panels() * panel_size &&
-                Index(history.size()) >= seats * (sizes.kernel_size - 1) * sizes.channels(),
-            "each request needs a seat in the states");
+    require(scan.last_seat < seats, "each request needs a seat in the states");
+    check_memory({states, history, output},
+                 {projected, weights.convolution, weights.decay_rates, weights.decay_bias, weights.norm});
     nb::gil_scoped_release released;
     float* trials = scratch_floats(threads_ * panel_size + rows * sizes.mixed_width());
     table_->delta_rule({projected.data(), output.data(), states.data(), history.data(), weights.convolution.data(),
@@ -141,9 +151,9 @@ class Kernels {
                                 table_->integers.int4};
     const Multiply kernel = kernels[static_cast<int>(matrix.format)];
     require(kernel && matrix.lanes == lanes(), "the matrix was packed for another instruction set");
-    require(matrix.depth == depth && extent(output, 0) == rows && extent(output, 1) == matrix.width,
-            "the product's shapes differ");
+    require(matrix.depth == depth && has_shape(output, rows, matrix.width), "the product's shapes differ");
     require(!(add && matrix.gated), "a gated product cannot add to its output");
+    check_memory({output}, {input, matrix.panels, matrix.bias, matrix.norm});
     const Index num_normed = matrix.norm ? std::max<Index>(rows, threads_) * depth : 0;
     float* normed = scratch_floats(num_normed + rows * (depth + kGroupSize) / 2);
     const Epilogue epilogue = matrix.gated ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
@@ -157,14 +167,13 @@ class Kernels {
   int threads_;
 };
 
-using Keys = nb::ndarray<const std::uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using TokenIds = nb::ndarray<const Index, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-
-Indices race_rows(Rows scores, TokenIds token_ids, Keys keys) {
+Indices race_rows(Rows scores, Array<const Index, 2> token_ids, Array<const std::uint64_t, 1> keys) {
   const Index rows = extent(scores, 0), count = extent(scores, 1);
   const bool shared = extent(token_ids, 0) == 1;
-  require(extent(keys, 0) == rows && extent(token_ids, 1) == count && (shared || extent(token_ids, 0) == rows),
+  require(count > 0, "a race needs a column");
+  require(has_shape(keys, rows) && has_shape(token_ids, shared ? 1 : rows, count),
           "each row needs a key, and each column a token id");
+  check_memory({}, {scores, token_ids, keys});
   nb::gil_scoped_release released;
   Indices winners(rows);
   for (Index row = 0; row < rows; ++row)
@@ -175,7 +184,7 @@ Indices race_rows(Rows scores, TokenIds token_ids, Keys keys) {
 }  // namespace
 }  // namespace foredraft
 
-// No array may be converted: a kernel would write to the temporary copy.
+// Only `race`, which writes to no array, may convert one. Any other kernel would write to the temporary copy.
 NB_MODULE(_native, module) {
   using namespace foredraft;
   nb::set_leak_warnings(false);  // a model that is still referenced at exit is no leak

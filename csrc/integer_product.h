@@ -28,6 +28,10 @@ inline void quantise_group(const float* source, std::uint32_t offset, InputGroup
   float largest;
   __builtin_memcpy(&largest, &most, sizeof largest);
   group.scale = largest / 127;
+  if (most >= 0x7f800000) {  // the scale spoils the sum anyway, and a NaN's low bits could overflow `dot`
+    group = {{}, group.scale, 0};
+    return;
+  }
   const float inverse = largest > 1e-30f ? 127 / largest : 0;
   float shifted[kGroupSize];  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   for (Index i = 0; i < kGroupSize; ++i) shifted[i] = source[i] * inverse + 12582912.0f;

@@ -1,47 +1,16 @@
 // What is handed to many kernel calls: weights, caches and a pass's plans. Each is checked once, when it is made.
 #pragma once
 
-#include <nanobind/ndarray.h>
-
 #include <algorithm>
 #include <optional>
-#include <stdexcept>
 #include <vector>
 
-#include "kernels.h"
-
-namespace nb = nanobind;
+#include "arrays.h"
 
 namespace foredraft {
 namespace {
 
-using Floats = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Numbers = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
-using Stored = nb::ndarray<nb::c_contig, nb::device::cpu>;  // fp32, or the bits of bf16 as int16
-using Panels = nb::ndarray<std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Columns = nb::ndarray<Index, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Indices = std::vector<Index>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-template <class Array>
-Index extent(const Array& array, size_t axis) {
-  return static_cast<Index>(array.shape(axis));
-}
-
-Index length(const Indices& indices) { return static_cast<Index>(indices.size()); }
-
-bool divides(const Indices& starts, Index parts, Index rows) {
-  return length(starts) == parts + 1 && starts.front() == 0 && starts.back() == rows &&
-         std::is_sorted(starts.begin(), starts.end());
-}
-
-bool all_below(const Indices& indices, Index limit) {
-  return std::all_of(indices.begin(), indices.end(), [&](Index index) { return 0 <= index && index < limit; });
-}
+using Panels = Array<std::uint8_t, 2>;
 
 bool holds_bf16(const Stored& array) {
   const bool bf16 = array.dtype() == nb::dtype<std::int16_t>();
@@ -91,12 +60,12 @@ struct Matrix {
 
 struct Cache {
   Cache(Stored keys_, Stored values_) : keys(keys_), values(values_) {
-    require(keys.ndim() == 4 && values.ndim() == 4 && keys.size() > 0, "keys and values need four axes");
+    require(keys.size() > 0, "a cache cannot be empty");
     require(keys.dtype() == values.dtype(), "keys and values differ in type");
     num_pages = extent(keys, 0);
     layer = {keys.data(), values.data(), extent(keys, 1), extent(keys, 2), extent(values, 3), holds_bf16(keys)};
     require(extent(keys, 3) == kPageSize && layer.head_size % 2 == 0, "keys must be [pages, heads, even size, slots]");
-    require(extent(values, 0) == num_pages && extent(values, 1) == layer.kv_heads && extent(values, 2) == kPageSize &&
+    require(has_shape(values, num_pages, layer.kv_heads, kPageSize, layer.value_stride) &&
                 layer.value_stride >= layer.head_size && layer.value_stride % kPageSize == 0,
             "values must be [pages, heads, slots, padded size]");
   }
@@ -125,7 +94,6 @@ struct Slots {
   Index last_page = 0;
 };
 
-// Owns copies of its indices, so that nothing can change them after the checks.
 struct Views {
   Views(Indices row_starts_, std::vector<Indices> pages_, const Indices& begins, const Indices& ends,
         std::vector<Indices> branches_)
@@ -164,8 +132,12 @@ struct DeltaWeights {
                Floats norm_, float epsilon)
       : convolution(convolution_), decay_rates(decay_rates_), decay_bias(decay_bias_), norm(norm_), epsilon(epsilon),
         sizes{key_heads, extent(decay_rates, 0), key_size, extent(norm, 0), extent(convolution, 0)} {
-    require(key_heads > 0 && key_size > 0 && sizes.value_heads % key_heads == 0 && sizes.kernel_size > 0 &&
-                extent(convolution, 1) == sizes.channels() && extent(decay_bias, 0) == sizes.value_heads,
+    require(key_heads > 0 && key_size > 0 && sizes.value_heads > 0 && sizes.value_size > 0 && sizes.kernel_size > 0,
+            "the delta rule's sizes must be positive");
+    const Index channels = extent(convolution, 1);  // the divisions come first, so that the products cannot overflow
+    require(key_size <= channels / key_heads && sizes.value_size <= channels / sizes.value_heads &&
+                sizes.channels() == channels && sizes.value_heads % key_heads == 0 &&
+                has_shape(decay_bias, sizes.value_heads),
             "the delta rule's weights do not fit its heads");
   }
 
@@ -182,19 +154,37 @@ struct Scan {
     require(divides(row_starts, length(seats), length(parents)) && num_certain.size() == seats.size() &&
                 steps.size() == seats.size(),
             "row_starts must divide the rows among the seats");
+    Indices sorted = seats;
+    std::sort(sorted.begin(), sorted.end());
+    require(std::adjacent_find(sorted.begin(), sorted.end()) == sorted.end(), "two requests share a seat");
     for (Index index = 0; index < length(seats); ++index) {
-      const Index first = row_starts[index], end = row_starts[index + 1], tentative = first + num_certain[index];
-      require(seats[index] >= 0 && first <= tentative && tentative <= end, "a seat or a count of rows is out of range");
+      const Index first = row_starts[index], end = row_starts[index + 1];
+      require(seats[index] >= 0 && 0 <= num_certain[index] && num_certain[index] <= end - first,
+              "a seat or a count of rows is out of range");
       for (Index row = first; row < end; ++row) {
         require(parents[row] == -1 || (first <= parents[row] && parents[row] < row), "a parent must be an earlier row");
         request_of.push_back(index);
       }
-      for (Index row : steps[index]) require(tentative <= row && row < end, "a step must be a tentative row");
+      check_steps(steps[index], first + num_certain[index], end);
       last_seat = std::max(last_seat, seats[index]);
       requests.push_back({seats[index], first, end, num_certain[index], steps[index].data(), length(steps[index])});
     }
   }
   Scan(const Scan&) = delete;
+
+  // A step that did not follow its parent would start from whatever trial state the thread had last, even another
+  // request's. A row without a step would leave its output unwritten.
+  void check_steps(const Indices& rows, Index first_tentative, Index end) const {
+    std::vector<bool> taken(end - first_tentative);
+    Index previous = -1;
+    for (Index row : rows) {
+      require(first_tentative <= row && row < end, "a step must be a tentative row");
+      require(parents[row] < first_tentative || parents[row] == previous, "a step must follow its parent");
+      taken[row - first_tentative] = true;
+      previous = row;
+    }
+    require(std::find(taken.begin(), taken.end(), false) == taken.end(), "each tentative row needs a step");
+  }
 
   Indices parents, request_of;
   std::vector<Indices> steps;

@@ -105,6 +105,9 @@ class Panels:
 
     def rows(self, ids: Sequence[int]) -> Tensor:
         """In float32."""
+        for id in ids:
+            if not 0 <= id < self.width:  # NumPy would count from the end, or read the last panel's padding
+                raise IndexError(f"a matrix of {self.width} rows has no row {id}")
         vectors, lanes = np.divmod(np.asarray(ids), self._lanes)
         place = vectors // 2, vectors % 2, lanes
         found = [torch.from_numpy(np.ascontiguousarray(as_array(field)[place])) for field in self._fields]

@@ -1,0 +1,249 @@
+"""A valid call of every native kernel, held as data, so that a test can change any argument at any depth."""
+
+import itertools
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+
+import numpy as np
+
+from foredraft.batch import CONTEXT, PAGE_SIZE, Batch, Span, pages_for
+from foredraft.ops.cpu import _native, supported_instruction_sets
+from foredraft.ops.protocol import DeltaShape, Scan
+
+Format = _native.Format
+
+
+class Call:
+    """An argument may itself be a `Call`, of the constructor that makes it. A path names one, as in `cache.keys`."""
+
+    def __init__(self, name, /, **arguments):
+        self.name, self.arguments = name, arguments
+
+    def __call__(self):
+        values = [value() if isinstance(value, Call) else value for value in self.arguments.values()]
+        return attrgetter(self.name)(_native)(*values)
+
+    def parts(self):
+        return {key: value for key, value in self.arguments.items() if isinstance(value, Call)}
+
+    def leaves(self):
+        own = {key: value for key, value in self.arguments.items() if not isinstance(value, Call)}
+        return own | {f"{key}.{path}": v for key, part in self.parts().items() for path, v in part.leaves().items()}
+
+    def arrays(self):
+        return {path: value for path, value in self.leaves().items() if isinstance(value, np.ndarray)}
+
+    def replace(self, changes):
+        arguments = dict(self.arguments)
+        for path, value in changes.items():
+            key, _, rest = path.partition(".")
+            arguments[key] = arguments[key].replace({rest: value}) if rest else value
+        return Call(self.name, **arguments)
+
+    def outcome(self):
+        """The result, and the bytes of each array afterwards. It runs on copies."""
+        copies = {path: array.copy() for path, array in self.arrays().items()}
+        return self.replace(copies)(), {path: array.tobytes() for path, array in copies.items()}
+
+    def written(self):
+        after = self.outcome()[1]
+        return [path for path, array in self.arrays().items() if array.tobytes() != after[path]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Sizes, which each kernel reads in its own way. No array is larger than its call needs."""
+
+    rows: int = 9
+    width: int = 37
+    depth: int = 41
+    heads: int = 2
+    isa: str = supported_instruction_sets()[0]
+    threads: int = 1
+
+    def floats(self, *shape):
+        return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+    def kernel(self, name, **arguments):
+        return Call(f"Kernels.{name}", kernels=Call("Kernels", isa=self.isa, threads=self.threads), **arguments)
+
+    @property
+    def row_starts(self):
+        """Of two requests."""
+        return [0, self.rows // 3, self.rows]
+
+
+def norm(case):
+    rows, weight = case.floats(case.rows, case.width), case.floats(case.width)
+    return case.kernel("norm", input=rows, weight=weight, epsilon=1e-6, output=np.zeros_like(rows))
+
+
+def gate(case, *, by_row):
+    gates = case.floats(case.rows, 1 if by_row else case.width)
+    return case.kernel("gate", values=case.floats(case.rows, case.width), gates=gates)
+
+
+def best(case):
+    shape = case.rows, min(case.width, case.heads + 1)
+    outputs = {"columns": np.full(shape, -1), "chances": np.zeros(shape, np.float32)}
+    return case.kernel("best", logits=case.floats(case.rows, case.width), **outputs)
+
+
+def race(case, *, shared):
+    ids = np.tile(np.arange(case.width), (1 if shared else case.rows, 1))
+    return Call("race", scores=case.floats(case.rows, case.width), ids=ids, keys=np.arange(case.rows, dtype=np.uint64))
+
+
+def add_weighted(case):
+    return case.kernel(
+        "add_weighted",
+        sources=case.floats(case.depth, case.width),
+        places=[~term % case.depth for term in range(case.rows * case.heads)],
+        weights=case.floats(case.rows, case.heads),
+        output=case.floats(case.rows, case.width),
+    )
+
+
+def matrix(case, format, *, gated=False, count=1):
+    lanes, depth, groups = _native.Kernels(case.isa, 1).lanes, case.depth, -(-case.depth // 32)
+    if format == Format.BF16 and case.isa == "avx512-bf16":
+        format = Format.BF16_PAIRS
+    column_bytes = [4 * depth, 2 * depth, 2 * (depth + depth % 2), 34 * groups, 18 * groups][format.value]
+    num_panels = -(-case.width // (lanes if gated else 2 * lanes))
+    shape = count * num_panels, 2 * lanes * column_bytes
+    return Call(
+        "Matrix",
+        panels=np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8) & 0xBF,  # finite in every format
+        format=format,
+        lanes=lanes,
+        depth=depth,
+        width=case.width,
+        gated=gated,
+        bias=case.floats(num_panels * 2 * lanes),
+        norm=case.floats(depth),
+        epsilon=1e-6,
+        count=count,
+    )
+
+
+def linear(case, *, format, gated=False):
+    inputs, output = case.floats(case.rows, case.depth), case.floats(case.rows, case.width)
+    return case.kernel("linear", input=inputs, matrix=matrix(case, format, gated=gated), output=output, add=not gated)
+
+
+def grouped_linear(case, *, format):
+    return case.kernel(
+        "grouped_linear",
+        input=case.floats(case.rows, case.depth),
+        matrix=matrix(case, format, count=3),
+        matrices=[2, 0],
+        row_starts=case.row_starts,
+        output=case.floats(case.rows, case.width),
+    )
+
+
+def tree(size):
+    """The parents of a binary tree's rows."""
+    return [(row - 1) // 2 for row in range(size)]
+
+
+def paged(case, *, bf16):
+    """Rows, their cache and their batch. The second request ends on the cache's last slot."""
+    size, spans, num_pages = case.width + case.width % 2, [], 0
+    for start, end in itertools.pairwise(case.row_starts):
+        pages = range(num_pages, num_pages := num_pages + pages_for(case.depth + end - start))
+        spans.append(Span(0, [0] * (end - start), tree(end - start), len(pages) * PAGE_SIZE - end + start, list(pages)))
+    halves = {
+        "keys": case.floats(num_pages, case.heads, size, PAGE_SIZE),
+        "values": case.floats(num_pages, case.heads, PAGE_SIZE, pages_for(size) * PAGE_SIZE),
+    }
+    if bf16:
+        halves = {name: (half.view(np.int32) >> 16).astype(np.int16) for name, half in halves.items()}
+    return case.floats(case.rows, 5 * case.heads * size), Call("Cache", **halves), Batch.of(spans), size
+
+
+def rotate_and_store(case, *, bf16):
+    qkv, cache, batch, size = paged(case, bf16=bf16)
+    return case.kernel(
+        "rotate_and_store",
+        qkv=qkv,
+        rotation=case.floats(case.rows, size),
+        query_norm=case.floats(size),
+        key_norm=case.floats(size),
+        epsilon=1e-6,
+        cache=cache,
+        slots=Call("Slots", slots=batch.slots),
+    )
+
+
+def attend(case, *, bf16):
+    qkv, cache, batch, size = paged(case, bf16=bf16)
+    seen = batch.visibility(window=case.depth if bf16 else None)
+    views = Call(
+        "Views",
+        row_starts=seen.row_starts,
+        pages=seen.pages,
+        begins=seen.begins,
+        ends=seen.ends,
+        branches=[list(branch) for branch in seen.branches],
+    )
+    output = case.floats(case.rows, 3 * case.heads * size)
+    return case.kernel("attend", qkv=qkv, cache=cache, views=views, output=output)
+
+
+def delta_rule(case):
+    """The first request is a chain. The second is one certain row, and a tree."""
+    heads, (_, split, rows) = 2 * case.heads, case.row_starts
+    shape = DeltaShape(
+        key_heads=case.heads, value_heads=heads, key_size=case.depth, value_size=case.width, kernel_size=case.heads + 1
+    )
+    parents = [*range(CONTEXT, split - 1), *(CONTEXT if p == CONTEXT else split + p for p in tree(rows - split))]
+    scan = Scan([1, 0], case.row_starts, [split, min(1, rows - split)], parents)
+    return case.kernel(
+        "delta_rule",
+        projected=case.floats(rows, shape.channels + shape.output_size + 2 * heads),
+        weights=Call(
+            "DeltaWeights",
+            key_heads=shape.key_heads,
+            key_size=shape.key_size,
+            convolution=case.floats(shape.kernel_size, shape.channels),
+            decay_rates=abs(case.floats(heads)),
+            decay_bias=case.floats(heads),
+            norm=case.floats(shape.value_size),
+            epsilon=1e-6,
+        ),
+        states=case.floats(2, *shape.state),
+        history=case.floats(2, *shape.history),
+        scan=Call(
+            "Scan",
+            seats=scan.seats,
+            row_starts=scan.row_starts,
+            num_certain=scan.num_certain,
+            parents=parents,
+            steps=scan.trials(),
+        ),
+        output=case.floats(rows, shape.output_size),
+    )
+
+
+CALLS = {
+    "norm": norm,
+    "gate": partial(gate, by_row=False),
+    "gate by row": partial(gate, by_row=True),
+    "best": best,
+    "race": partial(race, shared=False),
+    "race with shared ids": partial(race, shared=True),
+    "add_weighted": add_weighted,
+    "linear fp32": partial(linear, format=Format.FP32),
+    "linear bf16 gated": partial(linear, format=Format.BF16, gated=True),
+    "linear int8": partial(linear, format=Format.INT8),
+    "linear int4": partial(linear, format=Format.INT4),
+    "grouped_linear bf16": partial(grouped_linear, format=Format.BF16),
+    "grouped_linear int8": partial(grouped_linear, format=Format.INT8),
+    "rotate_and_store fp32": partial(rotate_and_store, bf16=False),
+    "rotate_and_store bf16": partial(rotate_and_store, bf16=True),
+    "attend fp32": partial(attend, bf16=False),
+    "attend bf16": partial(attend, bf16=True),
+    "delta_rule": delta_rule,
+}

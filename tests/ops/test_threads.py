@@ -1,0 +1,47 @@
+"""A kernel's bits depend neither on its number of threads nor on what other Python threads run meanwhile."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from foredraft.ops.cpu import supported_instruction_sets
+from tests.ops.calls import CALLS, Case
+
+every_isa = pytest.mark.parametrize("isa", supported_instruction_sets())
+NUM_CALLERS = 4
+
+
+@every_isa
+@pytest.mark.parametrize("threads", [2, 3, 7, 32, *(pytest.param(n, marks=pytest.mark.thorough) for n in (61, 1024))])
+def test_every_thread_count_gives_the_same_bits(isa, threads):
+    def differs(make, rows):
+        return make(Case(rows, isa=isa, threads=threads)).outcome() != make(Case(rows, isa=isa, threads=1)).outcome()
+
+    # Below 48 rows some kernels use one thread, and two rows leave most threads of the others idle.
+    assert [(name, rows) for name, make in CALLS.items() for rows in (2, 67) if differs(make, rows)] == []
+
+
+def sharing_operands(call):
+    """Its kernels, weights and plans are made once, for all callers. A cache that it writes is not."""
+    written = {path.partition(".")[0] for path in call.written()}
+    return call.replace({key: part() for key, part in call.parts().items() if key not in written})
+
+
+@every_isa
+@pytest.mark.parametrize("threads", [1, 3])
+def test_callers_at_the_same_time_get_the_bits_of_one_alone(isa, threads, thorough):
+    # Sizes differ, so that one caller's scratch memory grows while another's is in use.
+    cases = Case(5, isa=isa, threads=threads), Case(70, 66, 130, isa=isa, threads=threads)
+    calls = [(name, sharing_operands(make(case))) for name, make in CALLS.items() for case in cases]
+    jobs = [(name, call, call.outcome()) for name, call in calls] * (50 if thorough else 2)
+    start = threading.Barrier(NUM_CALLERS)
+
+    def mismatches(seed):
+        shuffled = random.Random(seed).sample(jobs, len(jobs))
+        start.wait()
+        return [name for name, call, expected in shuffled if call.outcome() != expected]
+
+    with ThreadPoolExecutor(NUM_CALLERS) as pool:
+        assert list(pool.map(mismatches, range(NUM_CALLERS))) == [[]] * NUM_CALLERS
