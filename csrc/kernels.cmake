@@ -1,4 +1,6 @@
-# Adds the kernels for every instruction set of the target's processor family. dispatch.h chooses among them at run time.
+option(FOREDRAFT_SANITIZE "Build the kernels with AddressSanitizer and UBSan, as tools/sanitize does" OFF)
+
+# Adds the kernels for every instruction set of the target's processor family. dispatch.h chooses at run time.
 function(add_kernels target)
   set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
   macro(add_instruction_set name)
@@ -12,6 +14,12 @@ function(add_kernels target)
   target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   # Left to itself, the compiler may fuse a multiply and an add in one tile size and not in another.
   target_compile_options(${target} PRIVATE -O3 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+  if(FOREDRAFT_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+    # At -O3 the instrumented tiles take minutes to compile.
+    target_compile_options(${target} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+    target_link_options(${target} PRIVATE ${sanitizers})
+  endif()
 
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_definitions(${target} PRIVATE FOREDRAFT_X86)

@@ -1,0 +1,54 @@
+"""The pytest plugin of `tools/sanitize`, which runs the op tests on its build of the extension."""
+
+import importlib.util
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+NAME = "foredraft.ops._native"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--extension", type=Path, help="the folder of a build to use instead of the installed one")
+
+
+def pytest_load_initial_conftests(early_config):
+    """Before anything imports the installed one."""
+    path = early_config.known_args_namespace.extension / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    spec = importlib.util.spec_from_file_location(NAME, path.resolve())
+    sys.modules[NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[NAME])
+
+
+def pytest_sessionstart():
+    from tests.support.gpu import KERNELS
+
+    KERNELS.remove("cuda")  # slow, and none of it is instrumented
+
+
+def pytest_report_header():
+    from foredraft.ops import cpu
+
+    return f"kernels: {', '.join(cpu.supported_instruction_sets())} from {cpu._native.__file__}"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def arrays_on_the_heap():
+    """Weights and caches lie end to end in mapped memory, where the sanitizer cannot tell one from the next."""
+    from foredraft.cache.kv import KVCache
+    from foredraft.ops.panels import Arena
+
+    initialise = KVCache.__init__
+
+    def with_separate_halves(cache, ops, shape, num_pages):
+        initialise(cache, ops, shape, num_pages)
+        cache.keys, cache.values = cache.keys.clone(), cache.values.clone()
+        cache.layers = [ops.cache_layer(*layer) for layer in zip(cache.keys, cache.values, strict=True)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Arena, "take", lambda _, num_bytes: torch.zeros(num_bytes, dtype=torch.uint8))
+        patch.setattr(KVCache, "__init__", with_separate_halves)
+        yield
