@@ -1,13 +1,16 @@
 import itertools
 import json
+from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.markers import Thinking
 from foredraft.server.parsing import Call, ReplyParser
 from foredraft.server.tools import Toolbox, ToolFormat
+from tests.support.json_values import json_values
+from tests.support.work import fuzzing, work
 
 SCHEMA = {"properties": {"code": {"type": "string"}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}}
 TOOLBOX = Toolbox(functions=[{"name": "f", "parameters": SCHEMA}])
@@ -16,6 +19,7 @@ TAGGED_CALL = (
     "<tool_call>\n<function=f>\n<parameter=code>\n 12\n3\n</parameter>\n<parameter=days>\n12\n</parameter>\n"
     "<parameter=hot>\nTrue\n</parameter>\n</function>\n</tool_call>"
 )
+SHORT_CALL = "<tool_call>\n<function=f>\n<parameter=a>\né\n</parameter>\n</function>\n</tool_call>"
 BARE_CALL = '{"name": "f", "parameters": {"a": "é"}}'
 CALLED = Call("f", '{"a": "é"}')
 
@@ -47,6 +51,13 @@ def parse(pieces, form=ToolFormat.QWEN, thinking=Thinking.POSSIBLE):
         (JSON_CALL.removesuffix("</tool_call>"), ToolFormat.QWEN, ("", "", [CALLED])),
         (f"a {JSON_CALL[:30]}", ToolFormat.QWEN, ("", f"a {JSON_CALL[:30]}", [])),
         (f"<tool_call>?</tool_call>{JSON_CALL}", ToolFormat.QWEN, ("", "<tool_call>?</tool_call>", [CALLED])),
+        (f'<tool_call>{{"a}}</tool_call>{JSON_CALL}', ToolFormat.QWEN, ("", '<tool_call>{"a}</tool_call>', [CALLED])),
+        (  # the next call's arguments are not this one's
+            f"<tool_call><function=g></tool_call>\n{SHORT_CALL}",
+            ToolFormat.QWEN,
+            ("", "<tool_call><function=g></tool_call>", [CALLED]),
+        ),
+        (SHORT_CALL.replace("</parameter>\n", ""), ToolFormat.QWEN, ("", "", [CALLED])),
         (f"{BARE_CALL}; {BARE_CALL}", ToolFormat.LLAMA, ("", "", [CALLED] * 2)),
         (f"Try {BARE_CALL}", ToolFormat.LLAMA, ("", f"Try {BARE_CALL}", [])),
         ('{"name": "Ada"}', ToolFormat.LLAMA, ("", '{"name": "Ada"}', [])),
@@ -65,6 +76,8 @@ def test_a_reply_is_parted_alike_whole_and_letter_by_letter(text, form, expected
         ({"type": ["string", "null"]}, "7", "7"),
         ({"type": "string"}, "None", "None"),
         ({"anyOf": True, "$ref": "#/properties/a"}, "[1]", [1]),
+        ({}, "NaN", "NaN"),
+        ({"type": "number"}, "1e999", "1e999"),
     ],
 )
 def test_a_tagged_argument_gets_its_schemas_type(schema, written, value):
@@ -77,11 +90,13 @@ def test_a_tagged_argument_gets_its_schemas_type(schema, written, value):
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", JSON_CALL, TAGGED_CALL, BARE_CALL, *"<{a; \n"]
+FRAGMENTS += ["<function=f>", "</function>", "<parameter=a>", "</parameter>", '{"name": "', '"}', "</", *'"\\>\u2028']
+REPLIES = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 
-@settings(max_examples=600)
+@fuzzing(400)
 @given(
-    st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join),
+    REPLIES,
     st.sampled_from([None, *ToolFormat]),
     st.sampled_from(Thinking),
     st.lists(st.floats(0, 1), max_size=12),
@@ -90,3 +105,50 @@ def test_where_the_steps_are_cut_makes_no_difference(text, form, thinking, share
     cuts = [0, *sorted(round(share * len(text)) for share in shares), len(text)]
     pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
     assert parse(pieces, form, thinking) == parse([text], form, thinking) == parse([*text, ""], form, thinking)
+
+
+@fuzzing(100)
+@given(st.dictionaries(REPLIES, REPLIES | st.integers(), max_size=2), st.sampled_from(ToolFormat), st.booleans())
+def test_a_json_call_keeps_any_arguments(arguments, form, escaped):
+    text = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=escaped)
+    _, content, (call,) = parse(in_pieces(f"<tool_call>{text}</tool_call>" if form is ToolFormat.QWEN else text), form)
+    assert (content, json.loads(call.arguments)) == ("", arguments)
+
+
+SCHEMAS = json_values({"type", "enum", "const", "anyOf", "$ref", "string", "null", "#", "#/properties/a"})
+
+
+@fuzzing(50)
+@given(SCHEMAS, SCHEMAS.map(json.dumps) | st.text(max_size=4))
+def test_any_schema_and_tagged_argument_give_a_call(schema, written):
+    toolbox = Toolbox(functions=[{"name": "f", "parameters": {"properties": {"a": schema}}}])
+    (call,) = ReplyParser(Thinking.OVER, toolbox, ToolFormat.QWEN).feed(SHORT_CALL.replace("é", written), last=True)
+    assert list(json.loads(call.arguments, parse_constant=pytest.fail)) == ["a"]
+
+
+def in_pieces(text, size=4):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+LONG_REPLIES = {
+    "JSON argument": lambda count: JSON_CALL.replace("é", "a few words, and more " * count),
+    "tagged argument": lambda count: TAGGED_CALL.replace(" 12\n3", "a few words, and more " * count),
+    "markers in an argument": lambda count: JSON_CALL.replace("é", "</tool_call>" * count),
+    "broken calls": lambda count: "<tool_call>{?}</tool_call>" * count,
+    "open strings": lambda count: '<tool_call>{\\"' * count,
+    "open parameters": lambda count: "<tool_call><function=f><parameter=a>" * count,
+    "whitespace": lambda count: "a" + "\n" * 20 * count,
+    "bare argument": lambda count: BARE_CALL.replace("é", "a few words, and more " * count),
+}
+
+
+@pytest.mark.parametrize("name", LONG_REPLIES)
+def test_a_longer_reply_costs_only_as_much_more_work(name):
+    form = ToolFormat.LLAMA if name == "bare argument" else ToolFormat.QWEN
+    short, long = (work(partial(parse, in_pieces(LONG_REPLIES[name](count), 16), form)) for count in (30, 300))
+    assert long < 13 * short
+
+
+def test_what_cannot_be_a_call_does_not_hold_up_the_stream():
+    parser = ReplyParser(Thinking.OVER, TOOLBOX, ToolFormat.QWEN)
+    assert parser.feed("Write <tool_call> first", last=False) == [("content", "Write <tool_call> first")]

@@ -1,7 +1,9 @@
 """Parts a reply's text into reasoning, content and tool calls. How the text is cut into pieces changes nothing."""
 
+import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -9,8 +11,17 @@ from typing import Any, Literal, NamedTuple
 from foredraft.markers import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
 from foredraft.server.tools import Toolbox, ToolFormat
 
+_FUNCTION_OPEN, _FUNCTION_CLOSE = "<function=", "</function>"
+_PARAMETER_OPEN, _PARAMETER_CLOSE = "<parameter=", "</parameter>"
+_MARKERS = (
+    *(THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE),
+    *(_FUNCTION_OPEN, _FUNCTION_CLOSE, _PARAMETER_OPEN, _PARAMETER_CLOSE),
+)
+_MARKER_BEGINNINGS = {marker[:size] for marker in _MARKERS for size in range(1, len(marker))}
+_WORD = re.compile("|".join([*_MARKERS, r"\s+", r'[^\s<"\\]+', "."]))  # a quote or a backslash is a word of its own
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)  # the last may be open
+_BETWEEN_CALLS = re.compile(r"[; \n]*")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _UNREADABLE = (ValueError, RecursionError)
 
@@ -25,95 +36,134 @@ class Call(NamedTuple):
     arguments: str
 
 
+class _Attempt:
+    """The words after an opening marker. It finds where a call would end, since an argument may hold a marker."""
+
+    def __init__(self) -> None:
+        self.words: list[str] = []
+        self.tagged = False
+        self._previous = ""  # whitespace aside
+        self._quoted = self._escaped = False
+
+    def takes(self, word: str) -> bool:
+        if word in (CALL_OPEN, CALL_CLOSE) and not self._quoted:
+            return False
+        if self.tagged:
+            if (self._previous, word) == (_FUNCTION_CLOSE, CALL_CLOSE):
+                return False
+            self._quoted = word == _PARAMETER_OPEN or (self._quoted and word != _PARAMETER_CLOSE)
+        elif not self._previous and not word.isspace():
+            self.tagged = word == _FUNCTION_OPEN
+            if not self.tagged and not word.startswith("{"):
+                return False
+        elif word == "\\" and not self._quoted:
+            return False
+        else:
+            self._quoted ^= word == '"' and not self._escaped
+            self._escaped = word == "\\" and not self._escaped
+        self._previous = self._previous if word.isspace() else word
+        self.words.append(word)
+        return True
+
+
 class ReplyParser:
     """A call comes whole, once it is known to be one. What only looked like one stays content.
 
-    Whitespace next to a marker belongs to neither side.
+    Whitespace next to a marker belongs to neither side. What is held back is not looked at again until it is
+    decided, so a reply costs time in proportion to its length.
     """
 
     def __init__(self, thinking: Thinking, toolbox: Toolbox | None, form: ToolFormat) -> None:
         self._thinking = thinking
         self._functions = {function["name"]: function for function in toolbox.functions} if toolbox else {}
         self._form = form if toolbox else None
-        self._held = ""
+        self._marker_beginning = ""
+        self._unread: deque[str] = deque()
+        self._held: list[str] = []  # whitespace that a marker may follow, and then a reply that may be bare calls
+        self._bare = False
+        self._attempt: _Attempt | None = None
         self._after_marker = thinking is Thinking.OPEN
 
     def feed(self, text: str, *, last: bool) -> list[Text | Call]:
-        self._held += text
-        return [part for part in self._parts(last) if isinstance(part, Call) or part.text]
+        text = self._marker_beginning + text
+        ending = text[max(0, text.rfind("<")) :]
+        self._marker_beginning = ending if ending in _MARKER_BEGINNINGS and not (last or self._plain) else ""
+        self._unread += _WORD.findall(text.removesuffix(self._marker_beginning))
+        return list(_joined(self._parts(last)))
+
+    @property
+    def _plain(self) -> bool:
+        """Whether no marker can come any more."""
+        return self._thinking is Thinking.OVER and self._form is None
 
     def _parts(self, last: bool) -> Iterator[Text | Call]:
-        if self._thinking is Thinking.POSSIBLE:
-            start = self._held.lstrip()
-            if start.startswith(THINK_OPEN):
-                self._thinking, self._held, self._after_marker = Thinking.OPEN, start[len(THINK_OPEN) :], True
-            elif THINK_OPEN.startswith(start) and not last:
-                return
+        while self._unread or (last and self._attempt):
+            if not self._attempt:
+                yield from self._read(self._unread.popleft())
+            elif self._unread and self._attempt.takes(self._unread[0]):
+                self._unread.popleft()
             else:
-                self._thinking = Thinking.OVER
-        if self._thinking is Thinking.OPEN:
-            yield Text("reasoning", self._take_before(THINK_CLOSE, last))
-            if not self._held.lstrip().startswith(THINK_CLOSE):
-                return
-            self._thinking, self._held, self._after_marker = Thinking.OVER, self._held.partition(THINK_CLOSE)[2], True
-        if self._form is ToolFormat.QWEN:
-            yield from self._marked_calls(last)
-        elif self._form is ToolFormat.LLAMA and self._held.lstrip()[:1] in ("", "{"):
-            if last:
-                yield from (calls := self._bare_calls())
-                yield Text("content", "" if calls else self._take_before(None, last))
+                yield self._decide(self._attempt)
+        if last and self._bare and (calls := self._bare_calls("".join(self._held).strip())):
+            yield from calls
+        elif self._held and (last or self._plain):
+            yield self._release()
+
+    def _read(self, word: str) -> Iterator[Text]:
+        if self._bare or word.isspace():
+            if self._bare or not self._after_marker:
+                self._held.append(word)
+        elif (self._thinking, word) in ((Thinking.POSSIBLE, THINK_OPEN), (Thinking.OPEN, THINK_CLOSE)):
+            self._thinking = Thinking.OPEN if word == THINK_OPEN else Thinking.OVER
+            self._held, self._after_marker = [], True
+        elif self._thinking is Thinking.OPEN:
+            yield self._release(word)
         else:
-            self._form = None
-            yield Text("content", self._take_before(None, last))
-
-    def _take_before(self, marker: str | None, last: bool) -> str:
-        """The text that is sure to lie before the marker and the whitespace in front of it."""
-        if self._after_marker:
-            self._held = self._held.lstrip()
-        held, end = self._held, len(self._held)
-        if marker and marker in held:
-            end = len(held[: held.index(marker)].rstrip())
-        elif marker and not last:
-            begun = next(size for size in range(len(marker) - 1, -1, -1) if held.endswith(marker[:size]))
-            end = len(held[: end - begun].rstrip())
-        self._held, self._after_marker = held[end:], self._after_marker and not end
-        return held[:end]
-
-    def _marked_calls(self, last: bool) -> Iterator[Text | Call]:
-        while True:
-            yield Text("content", self._take_before(CALL_OPEN, last))
-            space, opened, body = self._held.partition(CALL_OPEN)
-            if not opened:
-                return
-            # An argument may itself hold the closing marker, and a model may end its turn without one.
-            ends = [match.span() for match in re.finditer(CALL_CLOSE, body)] + [(len(body), len(body))] * last
-            for end, next_start in ends:
-                if call := self._call_in(body[:end].strip()):
-                    yield call
-                    self._held, self._after_marker = body[next_start:], True
-                    break
+            self._thinking = Thinking.OVER
+            if self._form is ToolFormat.QWEN and word == CALL_OPEN:
+                self._attempt = _Attempt()
+            elif self._form is ToolFormat.LLAMA and word.startswith("{"):
+                self._bare = True
+                self._held.append(word)
             else:
-                if not last:
-                    return
-                yield Text("content", space + opened)
-                self._held, self._after_marker = body, False
+                self._form = None if self._form is ToolFormat.LLAMA else self._form
+                yield self._release(word)
 
-    def _bare_calls(self) -> list[Call]:
-        calls, rest = [], self._held.strip()
+    def _release(self, *words: str) -> Text:
+        text = "".join([*self._held, *words])
+        self._held, self._after_marker = [], False
+        return Text("reasoning" if self._thinking is Thinking.OPEN else "content", text)
+
+    def _decide(self, attempt: _Attempt) -> Text | Call:
+        self._attempt = None
+        ended = not self._unread or self._unread[0] == CALL_CLOSE  # a model may end its turn without the marker
+        if ended and (call := self._call_in("".join(attempt.words).strip())):
+            if self._unread:
+                self._unread.popleft()
+            self._held, self._after_marker = [], True
+            return call
+        # A stray quote can hide later calls, so JSON is read again. An attempt that begins inside another's string
+        # stays out of step with it until one of them ends, so at most two cover any word. Tags have no such bound.
+        while attempt.words and (not attempt.tagged or attempt.words[-1].isspace()):
+            self._unread.appendleft(attempt.words.pop())
+        return self._release(CALL_OPEN, *attempt.words)
+
+    def _bare_calls(self, text: str) -> list[Call]:
+        calls, place = [], 0
         with suppress(*_UNREADABLE):
-            while rest:
-                value, end = json.JSONDecoder().raw_decode(rest)
+            while place < len(text):
+                value, end = json.JSONDecoder().raw_decode(text, place)
                 if (call := _json_call(value)) is None or call.name not in self._functions:
                     break
                 calls.append(call)
-                rest = rest[end:].lstrip("; \n")
-        return [] if rest else calls
+                place = gap.end() if (gap := _BETWEEN_CALLS.match(text, end)) else end
+        return calls if place == len(text) else []
 
     def _call_in(self, body: str) -> Call | None:
         with suppress(*_UNREADABLE):
             if (tagged := _FUNCTION.fullmatch(body)) is None:
                 return _json_call(json.loads(body))
-            if "</function>" not in _PARAMETER.sub("", tagged[2]):
+            if _FUNCTION_CLOSE not in _PARAMETER.sub("", tagged[2]):
                 root = self._functions.get(tagged[1], {}).get("parameters") or {}
                 values = {
                     key: _typed(text, _types(_within(root, ["properties", key]), root))
@@ -121,6 +171,12 @@ class ReplyParser:
                 }
                 return _json_call({"name": tagged[1], "arguments": values})
         return None
+
+
+def _joined(parts: Iterable[Text | Call]) -> Iterator[Text | Call]:
+    for kind, run in itertools.groupby(parts, lambda part: part.kind if isinstance(part, Text) else None):
+        alike = list(run)
+        yield from alike if kind is None else [Text(kind, "".join(text for _, text in alike))]
 
 
 def _json_call(value: Any) -> Call | None:
@@ -136,7 +192,9 @@ def _typed(text: str, types: set[str]) -> Any:
     """Tags do not tell a string from a number, but the function's schema does."""
     if "string" not in types or ("null" in types and text in ("None", "null")):
         with suppress(*_UNREADABLE):
-            return json.loads(_PYTHON_CONSTANTS.get(text, text))
+            value = json.loads(_PYTHON_CONSTANTS.get(text, text))
+            json.dumps(value, allow_nan=False)  # NaN, Infinity and 1e999 are read, but can only be sent as text
+            return value
     return text
 
 
