@@ -1,7 +1,9 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft.engine.text import ReplyText
+from tests.support.work import fuzzing, peak_bytes
 
 
 def decode_bytes(tokens):
@@ -19,6 +21,8 @@ def test_text_ends_at_the_first_stop_and_nothing_shown_is_taken_back(whole, stop
         fed, remaining = fed + remaining[:size], remaining[size:]
         assert reply.text.startswith(shown)
         shown = reply.text[: reply.settled_length]
+        starts = [i for i in range(len(reply.text)) if any(stop.startswith(reply.text[i:]) for stop in stops)]
+        assert reply.stopped or len(shown) == min(starts, default=len(reply.text))
     reply.flush()
     seen = fed.decode(errors="ignore")
     found = [seen.index(stop) for stop in stops if stop in seen]
@@ -38,3 +42,34 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first():
     for token in (" upon", "", " a"):
         reply.add(token)
     assert reply.text == " upon a"
+
+
+BYTES = st.sampled_from(
+    [b"", b"a", b"\xff", b"\x80", b"\xf0", b"\xf0\x9f", b"\x98", b"\x98\x80\xf0\x9f", b"\xef\xbf\xbd"]
+)
+
+
+@fuzzing(100)
+@given(st.lists(st.tuples(BYTES, st.sampled_from([1, 1, 2, 15, 31, 40])), max_size=8))
+def test_any_bytes_give_the_text_of_all_of_them_at_once(runs):
+    reply, tokens = ReplyText(decode_bytes, [b"x"], []), [token for token, count in runs for _ in range(count)]
+    for token in tokens:
+        reply.add(token)
+    reply.flush()
+    assert reply.text == decode_bytes(tokens)
+
+
+@pytest.mark.parametrize("token", [b"", b"\xff", b"\x98\x80\xf0\x9f"], ids=["special", "broken", "straddling"])
+def test_a_run_of_tokens_without_a_whole_text_is_not_decoded_over_and_over(token):
+    def decode(tokens):
+        assert len(tokens) < 50
+        return decode_bytes(tokens)
+
+    reply = ReplyText(decode, [b"x"], [])
+    for _ in range(200):
+        reply.add(token)
+
+
+def test_a_token_does_not_copy_the_text_before_it():
+    reply = ReplyText(decode_bytes, [b"x"], ["stop"])
+    assert peak_bytes(lambda: [reply.add(b"word " * 100) for _ in range(400)]) < 1.5 * len(reply.text)

@@ -1,8 +1,11 @@
 """Predicted Outputs: the user's own guess at the reply, followed through the edits that the reply makes to it."""
 
+import bisect
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.batch import Draft, chain_parents
 
@@ -24,16 +27,8 @@ class Prediction:
         self._place = self._reply_length = 0  # when it was last sure
 
     def propose(self, reply: Sequence[int], max_tokens: int) -> Draft:
-        places, length = np.flatnonzero(self._tokens[:-1] == reply[-1]) + 1, 1
-        while length < min(_LONGEST_MATCH, len(reply)):
-            longer = places[places > length]
-            longer = longer[self._tokens[longer - length - 1] == reply[-length - 1]]
-            if not len(longer):
-                break
-            places, length = longer, length + 1
-        if length == 1:  # one token alone means something only just past an edit
-            places = places[(places >= self._place) & (places <= self._place + _NEARBY_TOKENS)]
         expected = self._place + len(reply) - self._reply_length
+        places, length = self._matches(list(reply[-_LONGEST_MATCH:]), expected)
         if len(places):
             place = int(places[np.abs(places - expected).argmin()])
         elif len(reply) > 1 and 1 < expected < len(self._tokens) and self._tokens[expected - 2] == reply[-2]:
@@ -47,3 +42,29 @@ class Prediction:
         tokens = self._tokens[place : place + max_tokens].tolist()
         chances = [_SURE_CHANCE if sure else _UNSURE_CHANCE] * len(tokens)
         return Draft(tokens, chain_parents(len(tokens)), chances=chances, predicted=range(len(tokens)))
+
+    def _matches(self, ending: list[int], expected: int) -> tuple[NDArray[np.integer], int]:
+        """Places after the longest part of the ending that stands in the prediction, and its length."""
+        tokens = self._tokens
+        if len(ending) <= expected < len(tokens) and tokens[expected - len(ending) : expected].tolist() == ending:
+            return np.array([expected]), len(ending)  # no other can be longer or nearer
+        first, end = (
+            search(self._by_pair, ending[-2:], key=lambda place: tokens[place - 2 : place].tolist())
+            for search in (bisect.bisect_left, bisect.bisect_right)
+        )
+        if first == end:  # one token alone means something only just past an edit
+            nearby = np.arange(max(1, self._place), min(len(tokens), self._place + _NEARBY_TOKENS + 1))
+            return nearby[tokens[nearby - 1] == ending[-1]], 1
+        places, length = self._by_pair[first:end], 2
+        while length < len(ending):
+            longer = places[places > length]
+            longer = longer[tokens[longer - length - 1] == ending[-length - 1]]
+            if not len(longer):
+                break
+            places, length = longer, length + 1
+        return places, length
+
+    @cached_property
+    def _by_pair(self) -> NDArray[np.int32]:
+        """Places in the order of the two tokens before them, so that a step need not scan the whole prediction."""
+        return (np.lexsort((self._tokens[1:-1], self._tokens[:-2])) + 2).astype(np.int32)
