@@ -1,9 +1,16 @@
 import json
+import re
+from unittest import mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from foredraft import ForedraftError
-from foredraft.prompt_files import read_prompts
+from foredraft.errors import PromptError
+from foredraft.prompt_files import read_prompts, stream_prompts
+from tests.support.json_values import json_values
+from tests.support.work import fuzzing, peak_bytes
 
 FIRST = json.dumps({"id": "a", "messages": [{"role": "user", "content": "é\u2028x"}]}, ensure_ascii=False)
 
@@ -13,7 +20,7 @@ def read(tmp_path, content, name="prompts.jsonl", limit=None):
     return [(prompt.id, prompt.raw_text) for prompt in read_prompts(tmp_path / name, limit)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("name", ["prompts.jsonl", "prompts"])
 def test_json_lines_as_editors_save_them(tmp_path, encoding, newline, name):
@@ -82,7 +89,12 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
         ("[" * 100_000, "too large or deep"),
         ("\n \n", "holds no prompts"),
         (b"ok\ncaf\xe9", "line 2: this is not UTF-8"),
-        ("abc".encode("utf-16-le"), "zero bytes"),
+        (b"PAR1\x15\x04\0\0", "line 1: this holds zero bytes"),
+        ('{"prompt": "a"}\n{"prompt": ""}', "line 2: the message to be answered is empty"),
+        ('["a",\n" "]', "line 2: .*is empty"),
+        ('{"instruction": "", "input": "", "output": "a"}', "is empty"),
+        ('{"messages": [{"role": "user", "content": [{"type": "text", "text": "\\n"}]}]}', "is empty"),
+        ('{"conversations": [{"from": "human", "value": ""}, {"from": "gpt", "value": "a"}]}', "is empty"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -94,3 +106,79 @@ def test_a_bad_file_names_its_line(tmp_path, content, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(ForedraftError, match="cannot be read: No such file"):
         read_prompts(tmp_path / "none.txt")
+
+
+def test_a_picture_alone_or_an_empty_earlier_turn_is_a_prompt(tmp_path):
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}
+    turns = [{"from": "human", "value": ""}, {"from": "gpt", "value": "Yes?"}, {"from": "human", "value": "a"}]
+    (tmp_path / "p.json").write_text(json.dumps([{"messages": [picture]}, {"conversations": turns}]))
+    assert len(read_prompts(tmp_path / "p.json")) == 2
+
+
+@pytest.mark.parametrize("chunk_bytes", [4, 7, 1 << 20])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'["one", "two", "three", {"prompt": four}]', "line 1: .*at column 36"),
+        (b'"a"\r"b"\r\xff', "line 3: this is not UTF-8"),
+        (b'"a"\r\n"b"\r\n"c\0"', "line 3: this holds zero bytes"),
+    ],
+)
+def test_an_errors_place_counts_what_was_read_before(tmp_path, monkeypatch, chunk_bytes, content, message):
+    monkeypatch.setattr("foredraft.text_files._CHUNK_BYTES", chunk_bytes)
+    with pytest.raises(PromptError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_bracket_and_many_blank_lines_do_not_hang(tmp_path):
+    assert read(tmp_path, "[" + "\n" * 200_000 + "a", "p.txt") == [(0, "["), (1, "a")]
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"], ids=["lines", "a list on one line"])
+def test_a_limit_or_a_stream_holds_only_a_part_of_the_file(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr("foredraft.text_files._CHUNK_BYTES", 4096)
+    records = [json.dumps({"prompt": "word " * 400})] * 500
+    (path := tmp_path / "p.json").write_text(layout.format(("\n" if layout == "{}" else ",").join(records)))
+    assert peak_bytes(lambda: read_prompts(path, limit=3)) < path.stat().st_size / 10
+    assert peak_bytes(lambda: sum(1 for _ in stream_prompts(path))) < path.stat().st_size / 10
+
+
+WORDS = {"messages", "conversations", "instruction", "input", "prompt", "system", "id", "role", "content", "from"}
+WORDS |= {"value", "user", "assistant", "human", "gpt", "type", "text", "image", "image_url", "url", "detail"}
+VALUES = json_values(WORDS)
+PARTS = st.fixed_dictionaries({"type": st.sampled_from(["text", "image_url"]), "text": VALUES, "image_url": VALUES})
+TURNS = st.dictionaries(st.sampled_from(["role", "content", "from", "value"]), VALUES | st.lists(PARTS, max_size=2))
+ANY_RECORD = (
+    st.sampled_from(RECORDS)
+    | VALUES
+    | st.dictionaries(st.sampled_from(["messages", "conversations", "system"]), st.lists(TURNS, max_size=2) | VALUES)
+)
+
+
+@st.composite
+def damaged_files(draw):
+    records, indent = draw(st.lists(ANY_RECORD, max_size=3)), draw(st.sampled_from([None, 1]))
+    text = json.dumps(records, indent=indent) if draw(st.booleans()) else "\n".join(map(json.dumps, records))
+    text = text.replace("\n", draw(st.sampled_from(["\n", "\r\n", "\r"])))
+    content = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])))
+    start = draw(st.integers(0, len(content)))
+    return content[:start] + draw(st.binary(max_size=2)) + content[start + draw(st.sampled_from([0, 0, 1, 999])) :]
+
+
+@fuzzing(100)
+@given(content=damaged_files() | st.binary(), name=st.sampled_from(["p.json", "p"]), chunk_bytes=st.integers(4, 40))
+def test_any_bytes_give_prompts_or_an_error_with_a_line(tmp_path, content, name, chunk_bytes):
+    def outcome():
+        try:
+            return [repr(prompt) for prompt in read_prompts(tmp_path / name)]
+        except PromptError as error:
+            return str(error)
+
+    (tmp_path / name).write_bytes(content)
+    whole = outcome()
+    assert isinstance(whole, list) or re.search(r", line \d+: |holds no prompts", whole)
+    if name == "p.json":  # without the extension, the first chunk tells the format
+        with mock.patch("foredraft.text_files._CHUNK_BYTES", chunk_bytes):
+            chunked = outcome()
+        # Of two faults, bad bytes are found first if they lie in the same chunk as the other.
+        assert chunked == whole or (isinstance(chunked, str) and "save it as UTF-8" in whole)

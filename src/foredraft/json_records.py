@@ -34,6 +34,7 @@ class _Text:
         self._chunks = chunks
         self._source = source
         self._buffer, self._place = "", 0
+        self._num_dropped = 0  # characters of the buffer's first line that came before it
 
     def peek(self) -> str:
         """The next character after any space, or nothing at the end."""
@@ -56,7 +57,7 @@ class _Text:
                 cut_off = error.msg.startswith("Unterminated") or error.pos + _LONGEST_LITERAL > len(self._buffer)
                 line = self.line + self._buffer.count("\n", self._place, error.pos)
                 if not (cut_off and self._read_more()):
-                    place = f"at column {error.colno}" if line == self.line else f"on line {line}"
+                    place = f"at column {self._column(error.pos) + 1}" if line == self.line else f"on line {line}"
                     raise self.error(f"{error.msg.removesuffix(' at')} {place}", self.line) from error
             except (ValueError, RecursionError) as error:
                 raise self.error("too large or deep", self.line) from error
@@ -66,6 +67,10 @@ class _Text:
 
     def error(self, reason: str, line: int) -> PromptError:
         return PromptError(f"{self._source}, line {line}: this is not valid JSON ({reason}); mend or remove the record")
+
+    def _column(self, place: int) -> int:
+        start = self._buffer.rfind("\n", 0, place) + 1
+        return place - start if start else place + self._num_dropped
 
     def _move_to(self, place: int) -> None:
         self.line += self._buffer.count("\n", self._place, place)
@@ -79,5 +84,6 @@ class _Text:
         while sum(map(len, parts)) <= 2 * len(parts[0]) and (chunk := next(self._chunks, None)) is not None:
             parts.append(chunk)
         if grew := any(parts[1:]):
+            self._num_dropped = self._column(self._place)
             self._buffer, self._place = "".join(parts), 0
         return grew

@@ -12,7 +12,7 @@ from foredraft.errors import PromptError, blaming
 from foredraft.json_records import json_records
 from foredraft.text_files import numbered_lines, read_chunks
 
-_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\n\s*")')
+_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"|\[[^\S\n]*\n\s*")')
 _RECORD_KEYS = ("messages", "conversations", "instruction", "prompt")
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -80,7 +80,7 @@ def _records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[int, object]]:
 
 def _prompt_of(record: object, index: int, origin: str) -> Prompt:
     if isinstance(record, str):
-        return Prompt.of_text(index, record, origin)
+        record = {"prompt": record}
     kind = (
         next((key for key in _RECORD_KEYS if record.get(key) is not None), None)
         if isinstance(record, Mapping)
@@ -101,7 +101,11 @@ def _prompt_of(record: object, index: int, origin: str) -> Prompt:
         messages = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     if isinstance(messages, list) and messages:
         messages = _with_system(_unanswered(messages), _text(record, "system"))
-    Dialogue.of(messages)
+    asked = Dialogue.of(messages).as_parts()[-1]
+    if asked["role"] == "user" and all(
+        part["type"] == "text" and not part["text"].strip() for part in asked["content"]
+    ):
+        raise PromptError("the message to be answered is empty; give it a text, or remove the record")
     return Prompt(id, messages, origin)
 
 

@@ -54,13 +54,15 @@ class RunFolder:
 
     def _check_record(self) -> None:
         try:
-            stored = dict(json.loads(self._record_path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise TrainingError(f"{self._record_path} is damaged; use another --out") from error
+            stored = json.loads(self._record_path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise TrainingError(f"{self._record_path} is damaged ({error}); mend it, or use another --out") from error
+        if not isinstance(stored, dict):
+            raise TrainingError(f"{self._record_path} is damaged (it is no JSON object); use another --out")
         if (version := stored.get("format_version")) != RUN_FORMAT_VERSION:
             raise TrainingError(
-                f"{self.out} holds a run of format version {version}, and this Foredraft resumes {RUN_FORMAT_VERSION}; "
-                "use another --out, with --init to go on from its drafter"
+                f"{self.out} holds a run of format version {version!r}, and this Foredraft resumes "
+                f"{RUN_FORMAT_VERSION}; use another --out, with --init to go on from its drafter"
             )
         differences = {key: _as_flag(key, stored.get(key)) for key in self._options} | {"prompts": "on other prompts"}
         for key, difference in differences.items():

@@ -1,0 +1,32 @@
+import pytest
+
+from foredraft.errors import TrainingError
+from foredraft.prompt_files import Prompt
+from foredraft.train.folder import RunFolder
+
+
+def open_run(out, raw=False):
+    return RunFolder(out, [Prompt.of_text(0, "a")], {"model": "é", "raw": raw})
+
+
+@pytest.fixture
+def record(tmp_path):
+    with open_run(tmp_path).claimed():
+        return tmp_path / "training" / "run.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_record_that_an_editor_saved_again_is_read(tmp_path, record, encoding):
+    record.write_text(record.read_text(), encoding=encoding, newline="\r\n")
+    open_run(tmp_path)
+    with pytest.raises(TrainingError, match="without --raw"):
+        open_run(tmp_path, raw=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [('{\n"raw": no}', "line 2"), ("[]", "no JSON object"), ("[" * 100_000, "recursion")], ids=len
+)
+def test_a_damaged_record_is_refused_with_its_cause(tmp_path, record, content, cause):
+    record.write_text(content)
+    with pytest.raises(TrainingError, match=f"run.json is damaged .*{cause}"):
+        open_run(tmp_path)
