@@ -28,8 +28,6 @@ class DSparkSpec(DFlashSpec):
     @classmethod
     def _fields(cls, config: DrafterConfig, target: TargetSpec) -> dict[str, Any]:
         rank, head_type = config.keys.get("markov_rank", 256), config.keys.get("markov_head_type", "vanilla")
-        if type(rank) is not int or rank < 0:
-            raise CheckpointError(f"markov_rank must be a whole number of at least 0, not {rank!r}")
         if head_type not in ("vanilla", *_MIXERS):
             raise CheckpointError(f"the markov_head_type {head_type!r} is not supported, only vanilla, gated and rnn")
         return super()._fields(config, target) | {"rank": rank, "head_type": head_type}

@@ -37,7 +37,7 @@ class Eagle3Spec(FeatureSpec):
         with configs.reading_config(config.name):
             keys, model_type, depth = config.keys, config.layers.get("model_type"), target.stack.num_layers
             if model_type not in ("llama", "qwen3") or config.layers.get("num_hidden_layers") != 1:
-                raise CheckpointError("EAGLE-3 is supported with one layer (num_hidden_layers) of type llama or qwen3")
+                raise CheckpointError("EAGLE-3 needs a num_hidden_layers of 1, and a model_type of llama or qwen3")
             layers = parse_layers(config, model_type)
             biased = (ATTENTION if layers.attention_bias else ()) + (MLP if keys.get("mlp_bias") else ())
             masks = [Mask(window=window) for window in configs.windows(layers)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from foredraft.drafters.config_keys import NESTS, SPECULATORS_LAYERS, check_outline, check_values
 from foredraft.errors import CheckpointError
 from foredraft.models import configs
 from foredraft.models.spec import ARCHITECTURES
@@ -14,14 +15,7 @@ DFLASH_ARCHITECTURE = "DFlashDraftModel"
 FORMAT_VERSION = 1
 """Of the folders that our trainer writes, under `foredraft.format_version` in their config."""
 
-_SPECULATORS_LAYERS = "transformer_layer_config"
-_NESTS = ("dflash_config", "eagle_config")
 _BLOCK_TAPS, _EAGLE_TAPS = "aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids"
-_SWITCHES = (
-    *("is_neox_style", "rope_is_neox_style", "sample_from_anchor"),
-    *("is_causal", "causal", "use_swa", "sliding_window_non_causal"),
-    *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,13 +29,13 @@ class DrafterConfig:
     @classmethod
     def recognise(cls, name: str, fields: Mapping[str, Any]) -> "DrafterConfig":
         with configs.reading_config(name):
-            config = cls._recognise(name, fields)
-            version = fields.get("foredraft", {}).get("format_version", FORMAT_VERSION)
+            check_outline(fields)
+            version = (fields.get("foredraft") or {}).get("format_version", FORMAT_VERSION)
             if version != FORMAT_VERSION:
                 raise CheckpointError(f"it has format version {version!r}, not {FORMAT_VERSION}; upgrade Foredraft")
-            for key in _SWITCHES:
-                if not isinstance(config.keys.get(key, False), bool):
-                    raise CheckpointError(f"{key} in config.json must be true or false, not {config.keys[key]!r}")
+            config = cls._recognise(name, fields)
+            if config.method != "model":
+                check_values(fields)
             return config
 
     @classmethod
@@ -49,8 +43,11 @@ class DrafterConfig:
         if (method := fields.get("speculators_model_type")) is not None:
             if method not in ("dflash", "dflash2", "dspark", "eagle3"):
                 raise CheckpointError(
-                    f"the method {method!r} is not supported, only dflash, dflash2, dspark and eagle3"
+                    f"the method {method!r} is not supported; speculators_model_type must be dflash, dflash2, dspark "
+                    "or eagle3"
                 )
+            if fields.get(SPECULATORS_LAYERS) is None:
+                raise CheckpointError(f"config.json has a speculators_model_type, so it needs a {SPECULATORS_LAYERS}")
             return cls(name, method, fields, _EAGLE_TAPS if method == "eagle3" else _BLOCK_TAPS, 0)
         architecture = (fields.get("architectures") or ["unnamed"])[0]
         if architecture == "DFlash2DraftModel":
@@ -66,20 +63,23 @@ class DrafterConfig:
             return cls(name, "eagle3", fields, _EAGLE_TAPS, 0)
         if architecture in ARCHITECTURES:
             return cls(name, "model", fields)
-        raise CheckpointError(f"the architecture {architecture} is neither a supported drafter nor a supported model")
+        raise CheckpointError(
+            f"the architecture {architecture} is neither a supported drafter nor a supported model; "
+            "check architectures in config.json"
+        )
 
     @property
     def speculators(self) -> bool:
-        return "speculators_model_type" in self.fields
+        return self.fields.get("speculators_model_type") is not None
 
     @property
     def layers(self) -> Mapping[str, Any]:
         """The transformers config of its layers."""
-        return dict(self.fields[_SPECULATORS_LAYERS]) if self.speculators else self.fields
+        return dict(self.fields[SPECULATORS_LAYERS]) if self.speculators else self.fields
 
     @cached_property
     def nested(self) -> dict[str, Any]:
-        return {key: value for nest in _NESTS for key, value in (self.fields.get(nest) or {}).items()}
+        return {key: value for nest in NESTS for key, value in (self.fields.get(nest) or {}).items()}
 
     @cached_property
     def keys(self) -> dict[str, Any]:
@@ -90,9 +90,9 @@ class DrafterConfig:
     def path_of(self, key: str) -> tuple[str, ...]:
         """Where in config.json to set a key so that it takes effect."""
         if key == "rope_theta":
-            outer = (_SPECULATORS_LAYERS,) if self.speculators else ()
+            outer = (SPECULATORS_LAYERS,) if self.speculators else ()
             return (*outer, *(["rope_parameters"] if key in (self.layers.get("rope_parameters") or ()) else []), key)
-        return (*[nest for nest in _NESTS if key in (self.fields.get(nest) or ())][-1:], key)
+        return (*[nest for nest in NESTS if key in (self.fields.get(nest) or ())][-1:], key)
 
     def with_key(self, key: str, value: object) -> "DrafterConfig":
         fields = holder = copy.deepcopy(dict(self.fields))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.drafters.config_keys import LAYER_KEYS
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.errors import CheckpointError, DrafterMismatchError
 from foredraft.layers.rotary import Rotary
@@ -43,12 +44,16 @@ def misfit(target: TargetSpec, reason: str) -> DrafterMismatchError:
 def parse_layers(config: DrafterConfig, model_type: str) -> configs.Config:
     if unsupported := [key for key in _UNSUPPORTED_KEYS if config.keys.get(key)]:
         raise CheckpointError(f"this drafter needs {' and '.join(unsupported)}, which Foredraft does not implement")
-    fields = dict(config.layers)
+    fields = {key: value for key, value in config.layers.items() if key in LAYER_KEYS}
     if "sliding_attention" in (fields.get("layer_types") or ()):
         fields["use_sliding_window"] = True  # without it, Qwen3's config drops the window
-    if fields.get("model_type") == "llama" and not fields.get("head_dim"):
-        fields["head_dim"] = fields["hidden_size"] // fields["num_attention_heads"]
-    return configs.parse_config(model_type, fields)
+    if config.layers.get("model_type") == "llama" and not fields.get("head_dim"):
+        width, heads = (configs.positive(key, fields.get(key)) for key in ("hidden_size", "num_attention_heads"))
+        fields["head_dim"] = width // heads
+    layers = configs.parse_config(model_type, fields)
+    if layers.rope_parameters["rope_theta"] is None:  # null is sound at the top if the key also stands in the scaling
+        raise CheckpointError("rope_theta in config.json is null; set it to the base that the drafter was trained with")
+    return layers
 
 
 def shared_fields(
@@ -84,4 +89,4 @@ def _check_sizes(keys: Mapping[str, Any], target: TargetSpec) -> None:
         ("vocab_size", target.vocab_size),
     ):
         if keys.get(key, actual) != actual:
-            raise misfit(target, f"its {key} is {keys[key]}, and the target's is {actual}")
+            raise misfit(target, f"its {key} is {keys[key]!r}, and the target's is {actual}")

@@ -54,7 +54,7 @@ class DFlashSpec(FeatureSpec):
         if type(mask_token) is not int or not 0 <= mask_token < target.vocab_size:
             raise CheckpointError(f"mask_token_id must be a token id below {target.vocab_size}, not {mask_token!r}")
         from_anchor = bool(keys.get("sample_from_anchor", config.method == "dspark" and not config.speculators))
-        block_size = configs.positive("block_size", keys.get("block_size", 8 if config.speculators else 16))
+        block_size = keys.get("block_size", 8 if config.speculators else 16)
         if block_size == 1 and not from_anchor:
             raise CheckpointError("a block_size of 1 leaves no room for a draft after the anchor")
         return shared | {
