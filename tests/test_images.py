@@ -97,3 +97,17 @@ def test_a_huge_size_is_refused_from_the_header_alone(tmp_path):
     (tmp_path / "a").write_bytes(file.getvalue()[:18] + (50_000).to_bytes(4, "little") * 2 + file.getvalue()[26:])
     with pytest.raises(PromptError, match="--max-image-pixels"):
         read(tmp_path / "a")
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
+def test_an_uncompressed_scan_in_a_file_is_turned_upright(tmp_path, mode):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    image = picture(32, 16).convert("L").convert(mode)
+    image.save(path := tmp_path / "my scan.TIF", exif=exif)
+    assert np.array_equal(read(path), read(image).transpose(Image.Transpose.ROTATE_270))
+
+
+def test_a_transparent_deep_grey_lies_on_white():
+    image = Image.fromarray(np.array([[1000, 90 * 257]], dtype=np.uint16))
+    assert np.asarray(read(data_url(image, "PNG", transparency=1000)))[0, :, 0].tolist() == [255, 90]

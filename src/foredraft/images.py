@@ -46,9 +46,12 @@ class ImageSource:
             with warnings.catch_warnings(action="ignore"):  # Pillow warns of sizes, which we check, and of metadata
                 if isinstance(self.content, Image.Image):
                     return self._pixels(self.content, max_pixels)
-                file = _data_of(self.content) if isinstance(self.content, str) else os.fspath(self.content)
                 Image.init()
-                with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+                # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
+                with (
+                    _data_of(self.content) if isinstance(self.content, str) else open(self.content, "rb") as file,
+                    Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image,
+                ):
                     return self._pixels(image, max_pixels)
         except PromptError:
             raise
@@ -113,6 +116,8 @@ def _rgb(image: Image.Image) -> Image.Image:
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         depths = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)  # the others do not declare theirs
         white = next((depth for depth in depths if values.max() <= depth), values.max())
+        if "transparency" in image.info:
+            values[values == image.info["transparency"]] = white
         image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
