@@ -182,3 +182,15 @@ def test_any_bytes_give_prompts_or_an_error_with_a_line(tmp_path, content, name,
             chunked = outcome()
         # Of two faults, bad bytes are found first if they lie in the same chunk as the other.
         assert chunked == whole or (isinstance(chunked, str) and "save it as UTF-8" in whole)
+
+
+def test_a_role_may_have_capitals_or_spaces(tmp_path):
+    typed = [
+        {"role": "System", "content": "be"},
+        {"role": " USER", "content": "a"},
+        {"role": "Assistant", "content": "b"},
+    ]
+    records = [{"messages": typed}, {"conversations": [{"from": "Human ", "value": "a"}]}]
+    (tmp_path / "p.json").write_text(json.dumps([*records, {"messages": [{"role": "Narrator", "content": "a"}]}]))
+    roles = [[message["role"] for message in prompt.messages] for prompt in read_prompts(tmp_path / "p.json")]
+    assert roles == [["system", "user"], ["user"], ["Narrator"]]

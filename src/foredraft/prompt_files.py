@@ -100,7 +100,7 @@ def _prompt_of(record: object, index: int, origin: str) -> Prompt:
         parts = [_text(record, kind), _text(record, "input") if kind == "instruction" else ""]
         messages = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     if isinstance(messages, list) and messages:
-        messages = _with_system(_unanswered(messages), _text(record, "system"))
+        messages = _with_system(_unanswered([*map(_with_usual_role, messages)]), _text(record, "system"))
     asked = Dialogue.of(messages).as_parts()[-1]
     if asked["role"] == "user" and all(
         part["type"] == "text" and not part["text"].strip() for part in asked["content"]
@@ -122,12 +122,21 @@ def _sharegpt_messages(turns: object) -> list[Any]:
     for number, turn in enumerate(turns, 1):
         match turn:
             case {"from": str(speaker), "value": str(text)}:
-                messages.append({"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), "content": text})
+                role = speaker.strip().lower()
+                messages.append({"role": _SHAREGPT_ROLES.get(role, role), "content": text})
             case {"role": _}:
                 messages.append(turn)
             case _:
                 raise PromptError(f'turn {number} of "conversations" needs a "from" and a "value"')
     return messages
+
+
+def _with_usual_role(message: object) -> object:
+    """A template would take "User" for a role of its own. Other names stay, since some templates have more roles."""
+    match message:
+        case {"role": str(role), **others} if role.strip().lower() in ("system", "user", "assistant", "tool"):
+            return {"role": role.strip().lower(), **others}
+    return message
 
 
 def _unanswered(messages: list[Any]) -> list[Any]:
