@@ -31,7 +31,9 @@ class Metrics:
         self.generated_tokens = self._counter("generation_tokens", "Tokens in replies.")
         self._drafts = self._counter("spec_decode_num_drafts", "Steps that carried a draft.")
         self._drafted = self._counter("spec_decode_num_draft_tokens", "Drafted tokens.")
-        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Drafted tokens that were kept.")
+        self._accepted = self._counter(
+            "spec_decode_num_accepted_tokens", "Drafted tokens kept, but for a reply's last."
+        )
         self._by_position = self._counter("spec_decode_num_accepted_tokens_per_pos", "The same, from 0.", "position")
         self.first_token = self._histogram("time_to_first_token_seconds", "From a request to a sequence's first token.")
         self.latency = self._histogram("e2e_request_latency_seconds", "From a request to a sequence's last token.")
@@ -43,13 +45,15 @@ class Metrics:
             self._preemptions.inc(load.preemptions - (before.preemptions if before else 0))
             self._loads[engine] = load
 
-    def record_step(self, step: Step) -> None:
+    def record_step(self, step: Step, num_tokens: int) -> None:
+        """Accept length is read as 1 + accepted / drafts, so a drafted token that ends a reply counts as that 1."""
         if step.num_drafted:
+            num_accepted = min(step.num_accepted, num_tokens - 1)
             self._drafts.inc()
             self._drafted.inc(step.num_drafted)
-            self._accepted.inc(step.num_accepted)
+            self._accepted.inc(num_accepted)
             for position in range(step.depth):
-                self._by_position.labels(position).inc(position < step.num_accepted)
+                self._by_position.labels(position).inc(position < num_accepted)
 
     def _total(self, field: str) -> int:
         return sum(getattr(load, field) for load in self._loads.values())

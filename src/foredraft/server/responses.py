@@ -89,7 +89,7 @@ class Generation:
             counts[f"accepted_{kind}_tokens"] += accepted
             counts[f"rejected_{kind}_tokens"] += offered - accepted
         metrics.generated_tokens.inc(len(output.token_ids))
-        metrics.record_step(step)
+        metrics.record_step(step, len(output.token_ids))
         if output.finish_reason:
             counts["reasoning_tokens"] += output.reasoning_tokens
             metrics.finished.labels(output.finish_reason).inc()
