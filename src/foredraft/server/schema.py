@@ -76,6 +76,7 @@ class Message(Body):
     annotations: list[Any] = []
     # Clients' own notes on a message.
     parsed: Any = None
+    type: Literal["text"] = "text"
     provider_specific_fields: Object = {}
     cache_control: Object = {}
 
