@@ -89,6 +89,55 @@ def test_threads_share_one_batch(llm, monkeypatch):
     assert threaded == [completion.token_ids for completion in llm.generate(prompts, params)]
 
 
+@pytest.fixture
+def two_llms(tiny_llama, tiny_drafter, tiny_hybrid):
+    """They differ in model, drafter and thread count. The second drafts for itself, and so is always right."""
+    threads = torch.get_num_threads()
+    with (
+        LLM(tiny_llama, drafter=tiny_drafter, draft_tokens=3, threads=2) as first,
+        LLM(tiny_hybrid, drafter=tiny_hybrid, draft_tokens=4, draft_weights="fp32", threads=1) as second,
+    ):
+        yield first, second
+    torch.set_num_threads(threads)
+
+
+def test_two_llms_that_run_at_once_give_what_each_gives_alone(two_llms):
+    params, barrier = SamplingParams(seed=1, max_tokens=21, ignore_eos=True), Barrier(4)
+    calls = [(llm, prompt) for llm in two_llms for prompt in ("abc", "de")]
+    alone = [llm.generate(prompt, params)[0] for llm, prompt in calls]
+
+    def answer(llm, prompt):
+        barrier.wait(60)
+        return llm.generate(prompt, params)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(answer, *zip(*calls, strict=True)))
+    assert [(c.token_ids, c.steps) for c in together] == [(c.token_ids, c.steps) for c in alone]
+    assert [c.accept_length for c in together[2:]] == [5, 5]
+
+
+@pytest.mark.parametrize("closed", [0, 1])
+def test_closing_one_llm_leaves_the_others_stream_whole(two_llms, closed):
+    params = greedy(21, ignore_eos=True)
+    expected, streams = two_llms[1 - closed].chat(HELLO, params), [llm.stream(HELLO, params) for llm in two_llms]
+    for stream in streams * 2:
+        next(stream)
+    two_llms[closed].close()
+    with pytest.raises(ForedraftError, match="closed"):
+        next(streams[closed])
+    *_, last = streams[1 - closed]
+    assert (last.completion.token_ids, last.completion.steps) == (expected.token_ids, expected.steps)
+
+
+def test_a_stream_that_its_thread_abandons_frees_its_recurrent_state(tiny_hybrid):
+    llm = LLM(tiny_hybrid, drafter="ngram", max_num_seqs=1)
+    expected = llm.chat(HELLO, greedy(9))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: next(llm.stream("abc", greedy(200, ignore_eos=True)))).result()
+    assert (llm._engine.scheduler.idle, llm._engine.cache.recurrent.lengths) == (True, {})
+    assert llm.chat(HELLO, greedy(9)).token_ids == expected.token_ids
+
+
 def test_a_special_token_works_as_a_stop_string(tiny_llama, tmp_path):
     head = torch.zeros(tiny.VOCAB_SIZE, tiny.HIDDEN_SIZE)
     head[tiny.START], head[tiny.MASK] = 1, -1
