@@ -17,10 +17,15 @@ def ggml_rounding(matrix, dtype):
     return (steps * scale.half()).view_as(matrix)
 
 
-@pytest.mark.parametrize(("dtype", "most"), [(torch.int8, 1.02), (torch.int4, 0.97)])
-def test_the_error_is_no_more_than_llama_cpps(dtype, most):
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4])
+def test_the_error_is_no_more_than_llama_cpps(dtype):
     matrix = torch.randn(300, 960, generator=torch.Generator().manual_seed(0))
-    assert (restored(matrix, dtype) - matrix).std() < most * (ggml_rounding(matrix, dtype) - matrix).std()
+    assert (restored(matrix, dtype) - matrix).std() < 1.02 * (ggml_rounding(matrix, dtype) - matrix).std()
+
+
+def test_int4_does_not_clip_a_groups_largest_weight():
+    groups = torch.randn(200, 32, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    assert torch.equal(restored(groups, torch.int4).abs().amax(1), groups.abs().amax(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int4])

@@ -56,7 +56,8 @@ class QuantisedCache:
     @cached_property
     def _folder(self) -> Path:
         files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self._weights.files]
-        return cache_folder() / "quantised" / hashlib.sha256(repr((QUANTISED_MARK, files)).encode()).hexdigest()[:24]
+        key = repr((QUANTISED_MARK, quantised.ROUNDING_VERSION, files))
+        return cache_folder() / "quantised" / hashlib.sha256(key.encode()).hexdigest()[:24]
 
     def _save(self, matrix: Tensor, path: Path) -> None:
         if not self._writable:

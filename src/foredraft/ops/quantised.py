@@ -14,12 +14,13 @@ INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 FP8 = torch.float8_e4m3fn
 BITS = {torch.int8: 8, INT4: 4}
 """The precisions that weights can be rounded to. FP8 only ever comes from a checkpoint."""
+ROUNDING_VERSION = 2
+"""Of the way that weights are rounded. A new one makes cached matrices stale."""
 STORAGE = {torch.int8: torch.int8, INT4: torch.uint8}
 
 _FP8_GROUP_SIZE = 64
 _GROUP_BYTES = {torch.int8: GROUP_SIZE + 2, INT4: GROUP_SIZE // 2 + 2, FP8: _FP8_GROUP_SIZE + 4}
 _CHUNK_ELEMENTS = 1 << 17  # few enough to stay in the processor's cache
-_INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # where a group's largest weight may fall; beyond 8 it is clipped
 
 
 def precision_of(matrix: Tensor) -> torch.dtype:
@@ -140,14 +141,9 @@ def _steps(groups: Tensor, scales: Tensor, most: int) -> Tensor:
 
 
 def _int4_scales(groups: Tensor) -> Tensor:
-    """The best of a few grids, each fitted by least squares. The largest weight takes the longer, negative side."""
+    """The largest weight falls on the last step of the longer, negative side.
+
+    A grid fitted by least squares errs less on the weights, but clips the largest, and adds a tenth to the divergence.
+    """
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    extreme = torch.where(high > -low, high, low)
-    best_scales, best_gains = extreme / -8, torch.zeros_like(extreme)
-    for peak in _INT4_PEAKS:
-        steps = _steps(groups, extreme / -peak, 7)
-        overlap = (steps * groups).sum(-1, keepdim=True)
-        scales = overlap / steps.square_().sum(-1, keepdim=True).clamp(min=1)
-        best_scales = torch.where(scales * overlap > best_gains, scales, best_scales)
-        best_gains = torch.maximum(best_gains, scales * overlap)
-    return best_scales.bfloat16()
+    return (torch.where(high > -low, high, low) / -8).bfloat16()
