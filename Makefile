@@ -22,7 +22,7 @@ gpu: .venv/product.stamp .venv/tools.stamp
 
 # The op tests under AddressSanitizer and UBSan.
 sanitize: .venv/product.stamp .venv/tools.stamp
-	tools/sanitize
+	tools/sanitize $(TESTS)
 
 # lm-eval against the server, with and without a drafter.
 lm-eval: .venv/product.stamp

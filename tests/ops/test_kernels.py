@@ -112,11 +112,6 @@ def test_norm_and_matmul_match_their_twins(isa):
     assert_near(native.matmul(inputs.T, right.T), twin.matmul(inputs.T, right.T))
 
 
-@pytest.mark.parametrize("ops", [CpuOps(1), TorchOps()], ids=["cpu", "torch"])
-def test_a_tie_goes_to_the_lowest_token(ops):
-    assert ops.argmax(torch.tensor([[1.0, 3.0, 3.0], [2.0, 2.0, 2.0]])) == [1, 0]
-
-
 @settings(max_examples=40)
 @given(st.integers(1, 3000), st.sampled_from([0.01, 1.0, 30.0]), st.booleans())
 def test_the_race_has_its_twins_winners(columns, spread, shared_ids):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch  # before the extension, which then shares PyTorch's OpenMP threads
@@ -176,7 +176,3 @@ class CpuOps:
         columns, chances = np.empty((len(logits), count), np.int64), np.empty((len(logits), count), np.float32)
         self._kernels.best(logits, columns, chances)
         return columns, chances
-
-    def argmax(self, logits: Tensor) -> list[int]:
-        # NumPy's is vectorised, and many times faster than PyTorch's on the CPU.
-        return cast(list[int], as_array(logits).argmax(axis=1).tolist())

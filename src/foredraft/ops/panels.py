@@ -97,7 +97,8 @@ class Panels:
         else:
             sources = [rows.view(self._fields[0].dtype)]
         for field, source in zip(self._fields, sources, strict=True):
-            field[index * len(source) : (index + 1) * len(source)] = source
+            for half in range(2):  # PyTorch takes three times as long over both at once
+                field[index * len(source) : (index + 1) * len(source), half] = source[:, half]
 
     def matrix(self, bias: Any = None, norm: Any = None, epsilon: float = 0.0) -> _native.Matrix:
         shape = self._format, self._lanes, self.depth, self.width, self._gated

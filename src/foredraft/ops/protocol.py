@@ -253,6 +253,3 @@ class Ops(Protocol):
 
     def best(self, logits: Floats, count: int) -> tuple[Ids, Floats]:
         """Each row's best columns, in order, and their softmax over the whole row."""
-
-    def argmax(self, logits: Tensor) -> list[int]:
-        """Each row's best column, the lowest on a tie."""

@@ -221,6 +221,3 @@ class TorchOps:
     def best(self, logits: Floats, count: int) -> tuple[Ids, Floats]:
         chances, columns = torch.from_numpy(logits).softmax(1).topk(count)
         return columns.numpy(), chances.numpy()
-
-    def argmax(self, logits: Tensor) -> list[int]:
-        return logits.argmax(dim=1).tolist()
