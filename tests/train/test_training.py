@@ -51,6 +51,14 @@ def record_of(folder):
     return json.loads((folder / "config.json").read_text())["foredraft"]["training"]
 
 
+def test_an_unusable_first_prompt_does_not_give_a_held_out_one_the_first_turn(tiny_llama, tmp_path):
+    pool = PromptPool([Prompt.of_text(0, "x" * 999), PROMPTS[0]], PROMPTS[1:2])
+    writer = ReplyWriter(loaded_target(tiny_llama, max_num_seqs=1), [1], pool, RECIPE, raw=False)
+    writer.open(tmp_path, 1e9)
+    writer.write(1e9, 1, lambda: None)
+    assert (len(writer.learned.samples), len(writer.held_out.samples)) == (1, 0)
+
+
 def served(model, drafter, samples, draft_tokens=3, **options):
     llm = LLM(model, drafter=drafter, draft_tokens=draft_tokens, **{"draft_weights": "fp32"} | options)
     prompts = [sample.tokens[: sample.num_prompt_tokens].tolist() for sample in samples]

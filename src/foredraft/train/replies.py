@@ -97,26 +97,28 @@ class ReplyWriter:
             if over or new_bytes <= 0:
                 return
 
-    def _all_requests(self) -> Iterator[tuple[Prompt, int, int | None]]:
-        """Each prompt, with the number of times that it was asked before, and its number if it is held out."""
+    def _all_requests(self) -> Iterator[tuple[EncodedPrompt, int, int | None]]:
+        """Each usable prompt, with the number of times that it was asked before, and its number if it is held out."""
         numbers = (number for number in range(len(self._pool.held_out)) if number not in self._held_out_done)
         for turn in itertools.count():
-            if turn % _HELD_OUT_EVERY == 1 and self._held_out_room > 0 and (number := next(numbers, None)) is not None:
-                yield self._pool.held_out[number], 0, number
-            repeats, index = divmod(int(self.counts["requests"]), len(self._pool.learned))
-            self.counts["requests"] += 1
-            yield self._pool.learned[index], repeats, None
+            number = next(numbers, None) if turn % _HELD_OUT_EVERY == 1 and self._held_out_room > 0 else None
+            if number is not None and (encoded := self.encode(self._pool.held_out[number])):
+                yield encoded, 0, number
+            encoded = None
+            while not encoded:  # within one turn, or a held-out prompt could come first and take all the time
+                repeats, index = divmod(int(self.counts["requests"]), len(self._pool.learned))
+                self.counts["requests"] += 1
+                encoded = self.encode(self._pool.learned[index])
+            yield encoded, repeats, None
 
     def _submit(self) -> None:
-        for prompt, repeats, number in self._requests:
-            if encoded := self.encode(prompt):
-                temperature, seed = self._recipe.repeat_temperature if repeats else 0, int(self.counts["requests"])
-                params = SamplingParams(temperature=temperature, seed=seed, max_tokens=self._recipe.max_reply_tokens)
-                reply = self.engine.submit(encoded.tokens, params, encoded.see())
-                self._running[reply], self._begun[reply] = number, self.counts["seconds"]
-                if number is not None:
-                    self._held_out_room -= reply.request.max_length * self.token_bytes
-                return
+        encoded, repeats, number = next(self._requests)
+        temperature, seed = self._recipe.repeat_temperature if repeats else 0, int(self.counts["requests"])
+        params = SamplingParams(temperature=temperature, seed=seed, max_tokens=self._recipe.max_reply_tokens)
+        reply = self.engine.submit(encoded.tokens, params, encoded.see())
+        self._running[reply], self._begun[reply] = number, self.counts["seconds"]
+        if number is not None:
+            self._held_out_room -= reply.request.max_length * self.token_bytes
 
     def _samples(self, replies: Sequence[Reply]) -> Iterator[tuple[Sample, int | None]]:
         """An unfinished reply counts as it is. A loop is easy to draft and teaches little, so it is cut off."""
