@@ -3,7 +3,7 @@ import re
 from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from foredraft import ForedraftError
@@ -167,6 +167,7 @@ def damaged_files(draw):
 
 @fuzzing(100)
 @given(content=damaged_files() | st.binary(), name=st.sampled_from(["p.json", "p"]), chunk_bytes=st.integers(4, 40))
+@example(content='"a"\n7\n'.encode("utf-16") + b"x", name="p.json", chunk_bytes=4)
 def test_any_bytes_give_prompts_or_an_error_with_a_line(tmp_path, content, name, chunk_bytes):
     def outcome():
         try:
@@ -180,8 +181,8 @@ def test_any_bytes_give_prompts_or_an_error_with_a_line(tmp_path, content, name,
     if name == "p.json":  # without the extension, the first chunk tells the format
         with mock.patch("foredraft.text_files._CHUNK_BYTES", chunk_bytes):
             chunked = outcome()
-        # Of two faults, bad bytes are found first if they lie in the same chunk as the other.
-        assert chunked == whole or (isinstance(chunked, str) and "save it as UTF-8" in whole)
+        # Bad bytes are found as their chunk is read, which may be before or after another fault.
+        assert chunked == whole or ({type(chunked), type(whole)} == {str} and "save it as UTF-8" in chunked + whole)
 
 
 def test_a_role_may_have_capitals_or_spaces(tmp_path):

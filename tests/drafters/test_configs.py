@@ -8,7 +8,7 @@ import re
 from functools import cache, partial, reduce
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from foredraft import ForedraftError
@@ -114,6 +114,7 @@ def edits(draw):
 
 @fuzzing(80)
 @given(edits())
+@example(("eagle3, llama3", ("original_max_position_embeddings",), None))
 def test_any_value_at_any_key(edit):
     check(*edit)
 

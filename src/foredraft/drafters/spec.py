@@ -45,6 +45,8 @@ def parse_layers(config: DrafterConfig, model_type: str) -> configs.Config:
     if unsupported := [key for key in _UNSUPPORTED_KEYS if config.keys.get(key)]:
         raise CheckpointError(f"this drafter needs {' and '.join(unsupported)}, which Foredraft does not implement")
     fields = {key: value for key, value in config.layers.items() if key in LAYER_KEYS}
+    if fields.get("original_max_position_embeddings") is None:
+        fields.pop("original_max_position_embeddings", None)  # or a null would replace the scaling's own value
     if "sliding_attention" in (fields.get("layer_types") or ()):
         fields["use_sliding_window"] = True  # without it, Qwen3's config drops the window
     if config.layers.get("model_type") == "llama" and not fields.get("head_dim"):
