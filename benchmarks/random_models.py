@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.methods import recognise
 from foredraft.layers.shapes import Shapes
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
@@ -29,7 +29,7 @@ def save_target(folder: Path, config: dict[str, object]) -> TargetSpec:
 def save_drafter(folder: Path, config: dict[str, object], target: TargetSpec) -> None:
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    _save_weights(folder, DFlashSpec.read(DrafterConfig.recognise(str(folder), config), target).tensor_shapes())
+    _save_weights(folder, DFlashSpec.read(recognise(str(folder), config), target).tensor_shapes())
 
 
 def _save_weights(folder: Path, shapes: Shapes) -> None:

@@ -6,20 +6,24 @@ A name is a folder if one exists, so the examples run as written, in a folder wh
 import re
 import shlex
 import shutil
+import sys
 import tomllib
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from foredraft import LLM
 from foredraft.config import DEFAULT_MODEL
 from foredraft.engine.loading import load
 from foredraft.models import spec
 from foredraft.server.embedded import embedded_server
 from tests.support import surface, tiny, vision
-from tests.support.engines import complete, engine_with, greedy, loaded_target, logits_in_chunks
+from tests.support.engines import greedy, loaded_target, logits_in_chunks
 from tests.support.training import counted_time
 
 __all__ = ["counted_time"]
@@ -197,13 +201,12 @@ def test_the_added_model_has_the_logits_of_transformers(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("draft_tokens", [3, "auto"])
-def test_the_added_drafter_drafts_and_changes_no_token(tiny_llama, draft_tokens):
-    loaded, drafter = loaded_target(tiny_llama), defined_by("class RepeatDrafter")["RepeatDrafter"]()
+def test_the_added_drafter_drafts_and_changes_no_token(tiny_llama, draft_tokens, monkeypatch):
+    monkeypatch.setitem(sys.modules, "foredraft.drafters.repeat", SimpleNamespace(**defined_by("class RepeatDrafter")))
+    monkeypatch.setattr("foredraft.drafters.methods.KEYWORD_METHODS", ("repeat",))
+    llm = LLM(tiny_llama, drafter="repeat", draft_tokens=draft_tokens)
     params = greedy(40, logit_bias={7: 4}, ignore_eos=True)  # so that a token often repeats
-    (plain,), (drafted,) = (
-        complete(engine, [[1, 2, 3]], params)
-        for engine in (engine_with(loaded), engine_with(loaded, drafter, draft_tokens))
-    )
+    (plain,), (drafted,) = (llm.generate([[1, 2, 3]], replace(params, speculate=each)) for each in (False, True))
     assert drafted.token_ids == plain.token_ids
     assert draft_tokens == "auto" or drafted.steps < plain.steps  # a planner goes by the clock
 

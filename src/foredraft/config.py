@@ -15,7 +15,8 @@ DEFAULT_MAX_IMAGE_PIXELS = 64 << 20
 MOST_IMAGE_PIXELS = 178_956_970  # Pillow opens nothing larger
 MAX_THREADS = 1024
 PRECISION_CHOICES = ("auto", "fp32", "bf16", "int8", "int4")
-DRAFTER_KEYWORDS = ("auto", "none", "bundled", "mtp", "ngram")
+KEYWORD_METHODS = ("mtp", "ngram")  # files in drafters/
+DRAFTER_KEYWORDS = ("auto", "none", "bundled", *KEYWORD_METHODS)
 
 Name = str | os.PathLike[str]
 

@@ -4,8 +4,10 @@ import base64
 import binascii
 import io
 import os
+import threading
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
@@ -14,6 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from foredraft.errors import PromptError, blaming
 
+_FILTERS_LOCK = threading.Lock()
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of Pillow's others start programs
 _LABEL = "foredraft label"
 _LOW_DETAIL_SIZE = (512, 512)
@@ -26,6 +29,13 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Pillow warns of sizes, which we check, and of metadata. Two such blocks at once would lose the filters."""
+    with _FILTERS_LOCK, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class ImageSource:
 
     def read(self, max_pixels: int) -> Image.Image:
         try:
-            with warnings.catch_warnings(action="ignore"):  # Pillow warns of sizes, which we check, and of metadata
+            with _without_warnings():
                 if isinstance(self.content, Image.Image):
                     return self._pixels(self.content, max_pixels)
                 Image.init()

@@ -7,7 +7,7 @@ from foredraft.config import EngineConfig
 from foredraft.doctor import examination
 from foredraft.doctor.examination import compare, examine
 from foredraft.doctor.suspects import suspects
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.methods import recognise
 from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafters
 from foredraft.engine.loading import load, load_target
 from foredraft.engine.probe import PROMPTS, Acceptance, Probe
@@ -154,7 +154,7 @@ def shared_probe(default_target):
     ],
 )
 def test_a_planted_mistake_is_named(default_target, shared_probe, tmp_path, key, wrong, named):
-    fields = DrafterConfig.recognise("", Checkpoint(BUNDLED_FOLDER).config).with_key(key, wrong).fields
+    fields = recognise("", Checkpoint(BUNDLED_FOLDER).config).with_key(key, wrong).fields
     (selected,) = select_drafters(
         EngineConfig(drafter=tiny.edited_copy(BUNDLED_FOLDER, tmp_path, fields)), None, default_target.target.spec
     )

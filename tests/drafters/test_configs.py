@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from foredraft import ForedraftError
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.methods import recognise
 from foredraft.drafters.selection import FeatureCheckpoint
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
@@ -82,7 +82,7 @@ def read(name, path=(), value=ABSENT):
         holder[path[-1]] = value
         if value is ABSENT:
             del holder[path[-1]]
-    config = DrafterConfig.recognise("it", fields)
+    config = recognise("it", fields)
     return None if config.method == "model" else FeatureCheckpoint.read(None, config, target()).spec
 
 

@@ -16,7 +16,7 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.spec import TargetSpec
 from foredraft.models.tokenizer import Tokenizer
 from tests.support import tiny
-from tests.support.engines import REAL_CONFIGS
+from tests.support.engines import REAL_CONFIGS, greedy, loaded_target
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -52,7 +52,7 @@ def test_a_faulty_nested_config(tmp_path, changed, named):
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantisation 'awq'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, {}, "hidden_act 'gelu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "scaling 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "rope_type 'dynamic'"),
         ({"hidden_size": "72"}, {}, "hidden_size in config.json"),
         ({"num_key_value_heads": 4}, {}, "cannot share 4"),
         ({"rms_norm_eps": "small"}, {}, "rms_norm_eps"),
@@ -78,7 +78,7 @@ def test_a_faulty_checkpoint(tiny_llama, tmp_path, config, tensors, message):
         ("model.safetensors", None, "only safetensors"),
         ("config.json", 0.5, "config.json cannot be read as JSON"),
         ("config.json", None, "no config.json"),
-        ("tokenizer.json", 0.5, "tokenizer of .* does not load"),
+        ("tokenizer.json", 0.5, "tokenizer.json cannot be read as JSON"),
         ("tokenizer.json", None, "no tokenizer.json"),
     ],
 )
@@ -161,3 +161,47 @@ def test_weights_that_are_not_numbers(tiny_llama, tmp_path, backend):
     folder = tiny.edited_copy(tiny_llama, tmp_path, tensors={UP: torch.full((100, 72), torch.nan)})
     with pytest.raises(ForedraftError, match="not finite"):
         LLM(folder, drafter="none", backend=backend).generate(["a"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_model_whose_text_files_were_saved_on_windows(tiny_llama, tmp_path, encoding):
+    folder = tiny.edited_copy(tiny_llama, tmp_path / "my model")
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    clean, saved = (
+        LLM(each, drafter="none").chat([{"role": "user", "content": "Hi"}], greedy(5)) for each in (tiny_llama, folder)
+    )
+    assert (saved.prompt_tokens, saved.token_ids) == (clean.prompt_tokens, clean.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("tokenizer_config.json", b"{\n,}", "line 2"), ("chat_template.jinja", b"a\n\ncaf\xe9", "line 3")],
+)
+def test_a_faulty_tokenizer_file_is_named_with_its_line(tiny_llama, tmp_path, name, content, cause):
+    (tiny.edited_copy(tiny_llama, tmp_path) / name).write_bytes(content)
+    with pytest.raises(ForedraftError, match=f"{name}.*{cause}"):
+        LLM(tmp_path, drafter="none")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rms_norm_eps", -1),
+        ("head_dim", 10**8),
+        ("num_hidden_layers", 10**7),
+        ("architectures", 7),
+        ("rope_theta", "a"),
+    ],
+)
+def test_a_senseless_value_in_a_targets_config_is_named(tiny_llama, tmp_path, key, value):
+    config = json.loads((tiny_llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
+    with pytest.raises(ForedraftError, match=f"{key} in config.json must be"):
+        LLM(tmp_path, drafter="none")
+
+
+def test_one_engines_threads_are_not_the_next_ones_default(tiny_llama):
+    default = loaded_target(tiny_llama).threads
+    loaded_target(tiny_llama, threads=default + 1)
+    assert loaded_target(tiny_llama).threads == default

@@ -18,6 +18,7 @@ from foredraft.ops.cpu import CpuOps
 from foredraft.sampling import noise
 from foredraft.sampling.draw import Draw, Rules
 from foredraft.sampling.noise import Stream
+from foredraft.sampling.processing import restrict
 from foredraft.sampling.sampler import Sampler
 
 VOCAB = 300
@@ -145,3 +146,9 @@ def test_noise_is_gumbel_and_independent_along_every_part_of_its_key():
     neighbours = [values(seed=1), values(index=1), values(token=1), values(index=1, token=-1)]
     correlations = np.corrcoef([*(values(stream=stream) for stream in Stream), *neighbours])
     assert np.abs(correlations - np.eye(8)).max() < 0.01
+
+
+def test_a_grammars_mask_may_be_longer_than_the_models_vocabulary():
+    logits = np.zeros(3, dtype=np.float32)
+    restrict(logits, logits.copy(), np.array([False, True, False, True]))
+    assert logits.tolist() == [-np.inf, 0, -np.inf]

@@ -30,3 +30,11 @@ def test_a_damaged_record_is_refused_with_its_cause(tmp_path, record, content, c
     record.write_text(content)
     with pytest.raises(TrainingError, match=f"run.json is damaged .*{cause}"):
         open_run(tmp_path)
+
+
+def test_a_run_that_came_while_the_model_loaded_is_not_taken_over(tmp_path):
+    late = open_run(tmp_path, raw=True)
+    with open_run(tmp_path).claimed():
+        pass
+    with pytest.raises(TrainingError, match="without --raw"), late.claimed():
+        pass

@@ -14,6 +14,7 @@ from foredraft.config import (
     DEFAULT_MAX_NUM_BATCHED_TOKENS,
     DEFAULT_MAX_NUM_SEQS,
     DEFAULT_MODEL,
+    DRAFTER_KEYWORDS,
     EngineConfig,
 )
 from foredraft.errors import OptionError
@@ -45,7 +46,7 @@ class TargetOptions:
 class EngineOptions(TargetOptions):
     drafter: Annotated[
         list[str] | None,
-        Option(help="auto, none, bundled, mtp, ngram, a hub id or a folder. Repeatable. [default: auto]"),
+        Option(help=f"{', '.join(DRAFTER_KEYWORDS)}, a hub id or a folder. Repeatable. [default: auto]"),
     ] = None
     draft_tokens: Annotated[str, Option(help="auto (a tree sized by measured cost), or a fixed chain's length.")] = (
         "auto"

@@ -40,7 +40,7 @@ def give_up_output(error: OSError) -> NoReturn:
 
 def show_status(status: str) -> None:
     """On a terminal only, where the next line or progress bar takes its place."""
-    if sys.stderr is sys.__stderr__ and sys.stderr.isatty():  # a progress bar replaces the stream while it draws
+    if sys.stderr.isatty() and sys.stderr is sys.__stderr__:  # a progress bar replaces the stream while it draws
         print(f"{_CLEAR_LINE}{status}\r", end="", file=sys.stderr, flush=True)
 
 

@@ -45,7 +45,7 @@ def _edits(drafter: FeatureCheckpoint, target: TargetSpec) -> Iterator[tuple[str
     for base in sorted({*_USUAL_ROPE_BASES, target.rotary.base} - {spec.rotary.base}):
         yield "RoPE base", "", "rope_theta", int(base) if base == int(base) else base
     for shift in (-1, 1):
-        yield "taps", "", config.taps_key, [tap - config.tap_offset + shift for tap in spec.taps]
+        yield "taps", "", config.tap_ids.key, [tap - config.tap_ids.offset + shift for tap in spec.taps]
     if not isinstance(spec, DFlashSpec):
         return
     label = "anchor is context only" if spec.sample_from_anchor else "anchor predicts"

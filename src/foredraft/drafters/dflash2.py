@@ -10,7 +10,8 @@ from torch import Tensor
 
 from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
 from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.formats import Z_LAB_TAP_IDS, DrafterConfig, TapIds
+from foredraft.drafters.method import FeatureMethod
 from foredraft.drafters.trees import Growth
 from foredraft.errors import CheckpointError
 from foredraft.layers.attention import Attention
@@ -28,6 +29,8 @@ _PROJECTION = "candidate_selector.hidden_projection.weight"
 
 @dataclass(frozen=True, kw_only=True)
 class DFlash2Spec(DFlashSpec):
+    USUALLY_NON_CAUSAL = True
+
     conv_kernel_size: int
     conv_group_size: int
     selector_rank: int
@@ -141,3 +144,10 @@ class DFlash2Drafter(DFlashDrafter):
             embedded = self._selector.predecessors.rows(growth.previous_tokens())
             shifts = self._selector.shifts(embedded, slots.hidden[rows], candidates[rows])
             growth.extend(logits[rows] + shifts, candidates[rows].numpy())
+
+
+def _recognise(config: DrafterConfig) -> TapIds | None:
+    return Z_LAB_TAP_IDS if config.architecture == "DFlash2DraftModel" else None
+
+
+METHOD = FeatureMethod("dflash2", _recognise, DFlash2Spec.read, DFlash2Drafter)

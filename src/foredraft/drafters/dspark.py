@@ -8,7 +8,8 @@ from torch import Tensor
 
 from foredraft.drafters.dflash.drafter import DFlashDrafter, Slots
 from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.formats import Z_LAB_TAP_IDS, DrafterConfig, TapIds
+from foredraft.drafters.method import FeatureMethod
 from foredraft.drafters.trees import Growth
 from foredraft.errors import CheckpointError
 from foredraft.layers.loader import TensorSource
@@ -22,6 +23,8 @@ _MIXERS = {"gated": "markov_head.gate_proj", "rnn": "markov_head.joint_proj"}
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkSpec(DFlashSpec):
+    USUALLY_FROM_ANCHOR = True
+
     rank: int  # 0 for no head
     head_type: str
 
@@ -83,3 +86,11 @@ class DSparkDrafter(DFlashDrafter):
 def _sigmoid(values: Tensor) -> Tensor:
     """PyTorch's own rounds differently in a tensor's tail, which would tie a row's result to its batch."""
     return 0.5 + 0.5 * torch.tanh(0.5 * values)
+
+
+def _recognise(config: DrafterConfig) -> TapIds | None:
+    is_dspark = config.architecture in ("Qwen3DSparkModel", "DSparkDraftModel") or "markov_rank" in config.keys
+    return Z_LAB_TAP_IDS if is_dspark else None
+
+
+METHOD = FeatureMethod("dspark", _recognise, DSparkSpec.read, DSparkDrafter)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from foredraft.batch import Batch
 from foredraft.cache.model import ModelCache
-from foredraft.drafters.formats import DrafterConfig
+from foredraft.drafters.formats import Z_LAB_TAP_IDS, DrafterConfig, TapIds
+from foredraft.drafters.method import FeatureMethod
 from foredraft.drafters.next_token import NextTokenDrafter
 from foredraft.drafters.spec import FeatureSpec, parse_layers, shared_fields
 from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
@@ -23,6 +24,7 @@ from foredraft.models.target import Target
 from foredraft.ops.device import put
 
 _LAYER = "layers.0."
+_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,3 +118,15 @@ class Eagle3Drafter(NextTokenDrafter):
         embedded = self._ops.norm(embedded, self._token_norm)
         normed = self._ops.norm(states, self._state_norm)
         return self._qkv(torch.cat([embedded, normed], dim=1)), normed if self.spec.norm_before_residual else states
+
+
+def _recognise(config: DrafterConfig) -> TapIds | None:
+    if config.architecture == "Qwen3Eagle3Model":
+        return Z_LAB_TAP_IDS
+    fields = config.fields
+    one_layer = fields.get("model_type") == "llama" and fields.get("num_hidden_layers") == 1
+    is_eagle3 = config.architecture == "LlamaForCausalLMEagle3" or (one_layer and "draft_vocab_size" in fields)
+    return TapIds(_TAPS_KEY, 0) if is_eagle3 else None
+
+
+METHOD = FeatureMethod("eagle3", _recognise, Eagle3Spec.read, Eagle3Drafter, _TAPS_KEY)

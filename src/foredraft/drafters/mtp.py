@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foredraft.batch import Batch
 from foredraft.cache.model import ModelCache
+from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.next_token import NextTokenDrafter
 from foredraft.drafters.vocabulary import copy_of_head, shrinks_head
 from foredraft.errors import TensorError
@@ -84,3 +85,10 @@ class MtpDrafter(NextTokenDrafter):
 
     def _rotation(self, pairs: Batch) -> Tensor:
         return put(self._target.spec.rotary.on_axes(pairs.positions), self._target.ops.device)
+
+
+def _misfit(checkpoint: Checkpoint, target: TargetSpec) -> str | None:
+    return None if has_mtp_head(checkpoint, target) else "has no MTP head (mtp.* tensors of Qwen3.5)"
+
+
+METHOD = KeywordMethod(MtpDrafter, has_weights=True, misfit=_misfit)

@@ -8,6 +8,7 @@ from torch import Tensor
 from foredraft.batch import Batch, Draft, chain_parents
 from foredraft.cache.kv import NO_CACHE
 from foredraft.cache.model import ModelCache
+from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.sampling.sampler import Sampler
 
@@ -62,3 +63,6 @@ def _with_chances(guesses: list[int], query: DraftQuery, start: int) -> Draft:
         chances.append((length + len(chances)) / (length + len(chances) + _EVEN_ODDS_LENGTH))
         reach *= chances[-1]
     return Draft(guesses[: len(chances)], chain_parents(len(chances)), chances=chances)
+
+
+METHOD = KeywordMethod(lambda target, precision: NgramDrafter())

@@ -1,20 +1,15 @@
 """From the `--drafter` option to a recognised drafter that fits the target."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foredraft.config import EngineConfig, Name, flag
-from foredraft.drafters.dflash.drafter import DFlashDrafter
-from foredraft.drafters.dflash.spec import DFlashSpec
-from foredraft.drafters.dflash2 import DFlash2Drafter, DFlash2Spec
-from foredraft.drafters.dspark import DSparkDrafter, DSparkSpec
-from foredraft.drafters.eagle3 import Eagle3Drafter, Eagle3Spec
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.layout import INTERLEAVED
-from foredraft.drafters.mtp import MtpDrafter, has_mtp_head
-from foredraft.drafters.ngram import NgramDrafter
+from foredraft.drafters.method import KeywordMethod
+from foredraft.drafters.methods import FEATURE_METHODS, SMALL_MODEL, keyword_method, recognise
+from foredraft.drafters.mtp import has_mtp_head
 from foredraft.drafters.protocol import Drafter
 from foredraft.drafters.small_model import SmallModelDrafter, check_vocabulary
 from foredraft.drafters.spec import FeatureSpec
@@ -31,13 +26,6 @@ BUNDLED_FOLDER = Path(__file__).parent / "bundled" / "smollm2-360m-instruct"
 AUTO_DRAFT_TOKENS = 3
 """The chain that stands in where `auto` cannot mean a tree: under the ratio rule, and in the doctor's trials."""
 
-_FEATURE_METHODS: dict[str, tuple[Callable[[DrafterConfig, TargetSpec], FeatureSpec], Callable[..., Drafter]]] = {
-    "dflash": (DFlashSpec.read, DFlashDrafter),
-    "dflash2": (DFlash2Spec.read, DFlash2Drafter),
-    "dspark": (DSparkSpec.read, DSparkDrafter),
-    "eagle3": (Eagle3Spec.read, Eagle3Drafter),
-}
-
 
 @dataclass(frozen=True)
 class FeatureCheckpoint:
@@ -49,11 +37,11 @@ class FeatureCheckpoint:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, config: DrafterConfig, target: TargetSpec) -> "FeatureCheckpoint":
-        return cls(checkpoint, config, _FEATURE_METHODS[config.method][0](config, target))
+        return cls(checkpoint, config, FEATURE_METHODS[config.method].read_spec(config, target))
 
     def load(self, target: Target, precision: str, layout: str | None) -> Drafter:
         spec = replace(self.spec, stack=replace(self.spec.stack, interleaved=layout == INTERLEAVED))
-        return _FEATURE_METHODS[self.config.method][1](self.checkpoint, spec, target, precision)
+        return FEATURE_METHODS[self.config.method].load(self.checkpoint, spec, target, precision)
 
 
 @dataclass(frozen=True)
@@ -65,14 +53,16 @@ class Selected:
     draft_tokens: int
     features: FeatureCheckpoint | None = None
     model: tuple[Checkpoint, TargetSpec] | None = None
+    keyword: KeywordMethod | None = None
 
     def load(self, target: Target, tokenizer: Tokenizer, precision: str, layout: str | None) -> Drafter:
         if self.features:
             return self.features.load(target, precision, layout)
-        if self.model:
-            check_vocabulary(*self.model, target.spec, tokenizer)
-            return SmallModelDrafter(*self.model, target, precision)
-        return MtpDrafter(target, precision) if self.method == "mtp" else NgramDrafter()
+        if self.keyword:
+            return self.keyword.load(target, precision)
+        assert self.model is not None
+        check_vocabulary(*self.model, target.spec, tokenizer)
+        return SmallModelDrafter(*self.model, target, precision)
 
 
 def select_drafters(
@@ -89,9 +79,10 @@ def select_drafters(
     else:
         selection = [_named(name, config, target_files, target) for name in names]
     if not any(selected.features for selected in selection):
-        reasons = {"ngram": "which has no weights", "mtp": "which has its target's layout"}
-        reason = reasons.get(selection[0].method, "a language model, whose architecture sets the layout")
-        weightless = all(selected.method == "ngram" for selected in selection)
+        reason = "a language model, whose architecture sets the layout"
+        if keyword := selection[0].keyword:
+            reason = "which has its target's layout" if keyword.has_weights else "which has no weights"
+        weightless = all(selected.keyword and not selected.keyword.has_weights for selected in selection)
         _refuse(
             config, ("draft_rope", *["draft_weights"] * weightless), f"with --drafter {selection[0].name}, {reason}"
         )
@@ -124,15 +115,15 @@ def _automatic(config: EngineConfig, target_files: Checkpoint, target: TargetSpe
 
 
 def _named(name: Name, config: EngineConfig, target_files: Checkpoint, target: TargetSpec) -> Selected:
-    if name == "mtp" and not has_mtp_head(target_files, target):
-        raise OptionError(f"{target.name} has no MTP head (mtp.* tensors of Qwen3.5); use another --drafter")
-    if name == "ngram" or name == "mtp":
-        return Selected(str(name), str(name), _draft_tokens(config, None))
+    if keyword := keyword_method(name):
+        if reason := keyword.misfit(target_files, target):
+            raise OptionError(f"{target.name} {reason}; use another --drafter")
+        return Selected(str(name), str(name), _draft_tokens(config, None), keyword=keyword)
     checkpoint = Checkpoint(BUNDLED_FOLDER if name == "bundled" else name)
-    recognised = DrafterConfig.recognise("bundled" if name == "bundled" else checkpoint.name, checkpoint.config)
-    if recognised.method == "model":
+    recognised = recognise("bundled" if name == "bundled" else checkpoint.name, checkpoint.config)
+    if recognised.method == SMALL_MODEL:
         model = checkpoint, TargetSpec.read(checkpoint)
-        return Selected(recognised.name, "model", _draft_tokens(config, None), model=model)
+        return Selected(recognised.name, SMALL_MODEL, _draft_tokens(config, None), model=model)
     features = FeatureCheckpoint.read(checkpoint, recognised, target)
     return Selected(recognised.name, recognised.method, _draft_tokens(config, features.spec.trained_tokens), features)
 

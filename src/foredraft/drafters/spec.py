@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.drafters.config_keys import LAYER_KEYS
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.errors import CheckpointError, DrafterMismatchError
 from foredraft.layers.rotary import Rotary
 from foredraft.layers.shapes import Shapes, StackShape
 from foredraft.models import configs
+from foredraft.models.config_keys import LAYER_KEYS
 from foredraft.models.spec import TargetSpec
 
 _UNSUPPORTED_KEYS = ("attention_sink_bias", "attention_value_scale", "backbone_rotary_base")
@@ -64,12 +64,12 @@ def shared_fields(
     """The fields of `FeatureSpec`, checked against the target."""
     keys = config.keys
     _check_sizes(keys, target)
-    ids = keys.get(config.taps_key, [tap - config.tap_offset for tap in default_taps])
+    ids = keys.get(config.tap_ids.key, [tap - config.tap_ids.offset for tap in default_taps])
     if not isinstance(ids, list) or not ids or any(type(id) is not int for id in ids):
-        raise CheckpointError(f"{config.taps_key} must be a list of layer numbers, not {ids!r}")
-    taps = tuple(id + config.tap_offset for id in ids)
+        raise CheckpointError(f"{config.tap_ids.key} must be a list of layer numbers, not {ids!r}")
+    taps = tuple(id + config.tap_ids.offset for id in ids)
     if not all(0 <= tap <= target.stack.num_layers for tap in taps):
-        raise misfit(target, f"its {config.taps_key} are {ids}, and the target has {target.stack.num_layers} layers")
+        raise misfit(target, f"its {config.tap_ids.key} are {ids}, and the target has {target.stack.num_layers} layers")
     default_size = _SPECULATORS_VOCAB_SIZE if config.speculators else target.vocab_size
     draft_vocab_size = configs.positive("draft_vocab_size", keys.get("draft_vocab_size", default_size))
     if draft_vocab_size > target.vocab_size:

@@ -11,7 +11,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from foredraft.config import Name
-from foredraft.errors import CheckpointError
+from foredraft.errors import CheckpointError, PromptError
+from foredraft.text_files import decode_text
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +55,12 @@ class Checkpoint:
     def warn_if_unreachable(self, filename: str) -> None:
         if filename in self._unreachable:
             _log.warning("huggingface.co is unreachable; if %s has a %s, it is not used", self.name, filename)
+
+    def read_text(self, path: Path) -> str:
+        try:
+            return decode_text(path.read_bytes(), str(path))
+        except (OSError, PromptError) as error:
+            raise CheckpointError(str(error)) from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)

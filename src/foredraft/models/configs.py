@@ -20,6 +20,8 @@ USABLE_WEIGHTS = "use weights in bf16, fp16, fp32 or block-scaled FP8"
 
 # "dynamic" and "longrope" are missing: they change the frequencies of cached keys as a sequence grows.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# From transformers, which would act on them: `num_labels` alone can fill the memory.
+_WITHHELD = ("model_type", "auto_map", "num_labels", "dtype", "torch_dtype")
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
@@ -50,8 +52,7 @@ def parse_config(model_type: str, fields: Mapping[str, Any]) -> Config:
     for key in _SIZES:
         if key in (nested or fields) or not (nested or (key == "intermediate_size" and "moe" in model_type)):
             positive(key, (nested or fields).get(key))
-    own_fields = {key: value for key, value in fields.items() if key not in ("model_type", "auto_map")}
-    config = Settings.parse(model_type, own_fields)
+    config = Settings.parse(model_type, {key: value for key, value in fields.items() if key not in _WITHHELD})
     text = config.get_text_config()
     if text.hidden_act not in ("silu", "swish"):
         raise CheckpointError(f"hidden_act {text.hidden_act!r} is not supported, only silu")
@@ -110,7 +111,10 @@ def stack_shape(
     heads, kv_heads = config.num_attention_heads, positive("num_key_value_heads", config.num_key_value_heads)
     head_size = positive("head_dim", getattr(config, "head_dim", None) or config.hidden_size // heads)
     if heads % kv_heads or head_size % 2:
-        raise CheckpointError(f"{heads} heads of size {head_size} cannot share {kv_heads} rotated key heads")
+        raise CheckpointError(
+            f"{heads} heads of size {head_size} cannot share {kv_heads} rotated key heads; "
+            "check num_attention_heads, num_key_value_heads and head_dim"
+        )
     return StackShape(
         hidden_size=config.hidden_size,
         mlp_size=getattr(config, "intermediate_size", 0),
@@ -128,10 +132,10 @@ def rotary(config: Config, head_size: int, multi_axis: MultiAxis | None = None, 
     rope = config.rope_parameters
     base, share = rope["rope_theta"], rope.get("partial_rotary_factor", 1)
     if rope["rope_type"] not in _ROPE_TYPES:
-        raise CheckpointError(f"the RoPE scaling {rope['rope_type']!r} is not supported, only {', '.join(_ROPE_TYPES)}")
+        raise CheckpointError(f"the rope_type {rope['rope_type']!r} is not supported, only {', '.join(_ROPE_TYPES)}")
     if (share != 1 and not partial) or ("mrope_section" in rope and not multi_axis):
         raise CheckpointError("in this architecture, a partial_rotary_factor or an mrope_section is not supported")
-    if not base > 0:
+    if not base:
         raise CheckpointError(f"rope_theta in config.json must be above 0, not {base!r}")
     size = int(head_size * share)
     if size % 2 or not 0 < size <= head_size:

@@ -9,6 +9,7 @@ from foredraft.layers.shapes import Shapes, StackShape
 from foredraft.models import configs
 from foredraft.models.architecture import Architecture
 from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.config_keys import CLASS_KEYS, LAYER_KEYS, check_keys, object_with
 from foredraft.models.vision.family import VisionFamily
 
 HEAD = "lm_head.weight"
@@ -47,6 +48,7 @@ class TargetSpec:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TargetSpec":
         with configs.reading_config(checkpoint.name):
+            check_keys(checkpoint.config, CLASS_KEYS | LAYER_KEYS | {"text_config": object_with(LAYER_KEYS)}, "")
             architecture = _architecture(checkpoint)
             config = configs.parse_config(architecture.model_type, checkpoint.config)
             text = config.get_text_config()

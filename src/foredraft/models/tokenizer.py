@@ -1,21 +1,17 @@
 """A model's tokenizer, chat template and end tokens."""
 
-import importlib
 import inspect
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-import transformers
 from llguidance import LLTokenizer
 
 from foredraft.conversation import Dialogue
 from foredraft.errors import CheckpointError, OptionError, PromptError
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.remembered import remembered
+from foredraft.models.tokenizer_files import load_tokenizer
 
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _PROBE = "Is this text kept?"
 
 
@@ -24,18 +20,7 @@ class Tokenizer:
         self._vision = vision
         self._checkpoint = checkpoint
         self._name = checkpoint.name
-        for filename in _SETTINGS_FILES:
-            checkpoint.find(filename)
-        if not checkpoint.find("tokenizer.json") and not [name for name in _VOCABULARY_FILES if checkpoint.find(name)]:
-            raise checkpoint.lacking(
-                "tokenizer.json", f"{self._name} has no tokenizer.json; copy the model's tokenizer files beside it"
-            )
-        try:
-            self._tokenizer = _load(checkpoint)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise CheckpointError(
-                f"the tokenizer of {self._name} does not load ({error}); download it again"
-            ) from error
+        self._tokenizer = load_tokenizer(checkpoint)
         if vision and not checkpoint.find("chat_template.jinja"):  # the tokenizer's own may be the text model's
             template = (checkpoint.read_json("chat_template.json") or {}).get("chat_template")
             self._tokenizer.chat_template = template or self._tokenizer.chat_template
@@ -122,24 +107,6 @@ class Tokenizer:
             return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise PromptError(f"the chat template of {self._name} refused the conversation: {error}") from error
-
-
-def _load(checkpoint: Checkpoint) -> Any:
-    """AutoTokenizer imports every kind of config to choose a class, so its choice is remembered."""
-    loaded = None
-
-    def choose() -> list[str]:
-        nonlocal loaded
-        loaded = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        return [type(loaded).__module__.removeprefix("transformers."), type(loaded).__name__]
-
-    names = "config.json", "tokenizer.json", *_SETTINGS_FILES, *_VOCABULARY_FILES
-    paths = [checkpoint.folder / name for name in names]
-    stamps = [(str(path.absolute()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
-    module, name = remembered(["tokenizer", stamps], choose)
-    if loaded is None:
-        loaded = getattr(importlib.import_module(f"transformers.{module}"), name).from_pretrained(checkpoint.folder)
-    return loaded
 
 
 def _end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[int]:

@@ -74,7 +74,7 @@ class EngineLoop:
             if id in self._jobs:
                 self._start(id, message)
         else:
-            chat = message.prompts if isinstance(message, Generate) else None
+            chat = message.prompts if isinstance(message, Generate) else getattr(message, "prompt", None)
             future = self._pools[isinstance(chat, Chat) and bool(chat.image_parts)].submit(self._prepare, message)
             self._jobs[id] = _Job(future)
             future.add_done_callback(lambda done: self._inbox.put((id, done)))
@@ -101,7 +101,8 @@ class EngineLoop:
             failure, waiting = _unexpected(error), set(engine.scheduler.waiting)
             check_alive(engine.target.ops.device)
             for id, job in list(self._jobs.items()):
-                if any(not reply.finish_reason and reply.request not in waiting for reply in job.replies):
+                unreported = [reply.request for reply in job.replies if reply.request.id in self._choices]
+                if any(request not in waiting for request in unreported):
                     self._end(id, failure)
             return
         for request in [*engine.scheduler.running, *(reply.request for reply in finished)]:
@@ -111,6 +112,8 @@ class EngineLoop:
                     self._end(id, ApiError(f"the grammar is too complex ({reason})", self._jobs[id].grammar_param))
                 elif output := self._reporter.output(reply, index):
                     self._events.append((id, output))
+                if reply.finish_reason:
+                    self._choices.pop(request.id, None)
 
     def _end(self, id: int, event: Event) -> None:
         self._drop(id)

@@ -7,6 +7,7 @@ from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import DFlash2Spec
 from foredraft.drafters.dspark import DSparkSpec
 from foredraft.drafters.formats import FORMAT_VERSION, DrafterConfig
+from foredraft.drafters.methods import recognise
 from foredraft.errors import OptionError
 from foredraft.models.spec import TargetSpec
 from foredraft.train.recipe import Recipe
@@ -88,7 +89,7 @@ class Design:
         return replace(self, method="dspark", keys=keys)
 
     def spec(self, target: TargetSpec) -> DFlashSpec:
-        spec = _SPECS[self.method].read(DrafterConfig.recognise("the drafter", self._z_lab(target)), target)
+        spec = _SPECS[self.method].read(recognise("the drafter", self._z_lab(target)), target)
         masks = tuple(replace(mask, causal=causal) for mask, causal in zip(spec.stack.masks, self.causal, strict=True))
         return replace(spec, stack=replace(spec.stack, masks=masks))
 
@@ -98,7 +99,7 @@ class Design:
             raise OptionError("the speculators format cannot express this drafter's mask embedding; use --format z-lab")
         config = self._speculators(target) if format == "speculators" else self._z_lab(target)
         config["foredraft"] = {"format_version": FORMAT_VERSION, "target": target.name}
-        wanted, read = self.spec(target), _SPECS[self.method].read(DrafterConfig.recognise(format, config), target)
+        wanted, read = self.spec(target), _SPECS[self.method].read(recognise(format, config), target)
         if format == "speculators":  # it has no keys for these
             read = replace(read, embedding_scale=1, logit_scale=1, logit_cap=None)
         differing = [f.name for f in fields(read) if getattr(read, f.name) != getattr(wanted, f.name)]

@@ -49,6 +49,8 @@ class RunFolder:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise TrainingError(f"another run is using {self.out}; wait for it, or use another --out") from None
+                if self._record_path.exists():  # another run may have come and gone while the model loaded
+                    self._check_record()
                 write_json(self._record_path, self._record)
                 yield
 

@@ -38,11 +38,7 @@ def guess(parameters: Parameters, examples: Sequence[Example], slots: Slots, col
     spec, ops = parameters.spec, parameters.ops
     tensors = parameters.tensors(slots.previous, columns).__getitem__
     hidden = _hidden(parameters, tensors, examples, slots)
-    logits = ops.multiply(hidden, parameters.head.rows(columns))
-    if spec.logit_scale != 1:
-        logits = logits * spec.logit_scale
-    if spec.logit_cap is not None:
-        logits = spec.logit_cap * torch.tanh(logits / spec.logit_cap)
+    logits = spec.scaled(ops.multiply(hidden, parameters.head.rows(columns)))
     in_order = range(len(hidden))  # the tables of previous tokens have a row for each slot
     if isinstance(spec, DFlash2Spec):
         selector, (best, candidates) = Selector(ops, tensors, torch.float32), logits.topk(spec.selector_top_k)

@@ -14,6 +14,8 @@ from foredraft.cache.kv import KVCache
 from foredraft.cache.model import ModelCache
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.formats import Z_LAB_TAP_IDS, DrafterConfig, TapIds
+from foredraft.drafters.method import FeatureMethod
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.trees import Growth, grow
 from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
@@ -106,11 +108,7 @@ class DFlashDrafter:
         (hidden,) = cache.replay(self._layers, embeddings, attention, places)
         ends = blocks.row_starts[1:]
         hidden = hidden[[row for q, end in zip(queries, ends, strict=True) for row in range(end - q.max_tokens, end)]]
-        logits = self._vocabulary.head(hidden)
-        if spec.logit_scale != 1:
-            logits = logits * spec.logit_scale
-        if spec.logit_cap is not None:
-            logits = spec.logit_cap * torch.tanh(logits / spec.logit_cap)
+        logits = spec.scaled(self._vocabulary.head(hidden))
         return Slots(hidden, logits, [0, *itertools.accumulate(query.max_tokens for query in queries[:-1])])
 
     def _block(self, query: DraftQuery) -> Span:
@@ -132,3 +130,10 @@ def read_mask(checkpoint: Checkpoint, hidden_size: int) -> Tensor | None:
     if not isinstance(embedding, Tensor) or embedding.numel() != hidden_size:
         raise CheckpointError(f"{path} must hold an embedding of {hidden_size} numbers")
     return embedding.detach().float().reshape(1, -1)
+
+
+def _recognise(config: DrafterConfig) -> TapIds | None:
+    return Z_LAB_TAP_IDS if config.architecture == "DFlashDraftModel" else None
+
+
+METHOD = FeatureMethod("dflash", _recognise, DFlashSpec.read, DFlashDrafter)

@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
 
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.spec import FeatureSpec, parse_layers, shared_fields
@@ -26,6 +28,9 @@ _KNOWN_KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashSpec(FeatureSpec):
+    USUALLY_FROM_ANCHOR: ClassVar[bool] = False  # in z-lab's format
+    USUALLY_NON_CAUSAL: ClassVar[bool] = False  # of sliding layers, in speculators' format
+
     block_size: int
     mask_token: int
     sample_from_anchor: bool
@@ -47,13 +52,14 @@ class DFlashSpec(FeatureSpec):
         if unknown := sorted(key for key, value in config.nested.items() if value and key not in _KNOWN_KEYS):
             _log.warning("%s: unknown keys in dflash_config may cost acceptance: %s", config.name, ", ".join(unknown))
         biased = ATTENTION if layers.attention_bias else ()
-        stack = configs.stack_shape(layers, _masks(config, layers), biased=biased, head_norms=True)
+        masks = _masks(config, layers, cls.USUALLY_NON_CAUSAL)
+        stack = configs.stack_shape(layers, masks, biased=biased, head_norms=True)
         shared = shared_fields(config, layers, stack, target, _default_taps(stack.num_layers, target.stack.num_layers))
 
         mask_token = keys.get("mask_token_id")
         if type(mask_token) is not int or not 0 <= mask_token < target.vocab_size:
             raise CheckpointError(f"mask_token_id must be a token id below {target.vocab_size}, not {mask_token!r}")
-        from_anchor = bool(keys.get("sample_from_anchor", config.method == "dspark" and not config.speculators))
+        from_anchor = bool(keys.get("sample_from_anchor", cls.USUALLY_FROM_ANCHOR and not config.speculators))
         block_size = keys.get("block_size", 8 if config.speculators else 16)
         if block_size == 1 and not from_anchor:
             raise CheckpointError("a block_size of 1 leaves no room for a draft after the anchor")
@@ -70,6 +76,11 @@ class DFlashSpec(FeatureSpec):
     def trained_tokens(self) -> int:
         return self.block_size if self.sample_from_anchor else self.block_size - 1
 
+    def scaled(self, logits: Tensor) -> Tensor:
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        return logits if self.logit_cap is None else self.logit_cap * (logits / self.logit_cap).tanh()
+
     def block_rows(self, num_tokens: int) -> int:
         return num_tokens if self.sample_from_anchor else num_tokens + 1
 
@@ -79,10 +90,10 @@ class DFlashSpec(FeatureSpec):
         )
 
 
-def _masks(config: DrafterConfig, layers: configs.Config) -> list[Mask]:
+def _masks(config: DrafterConfig, layers: configs.Config, usually_non_causal: bool) -> list[Mask]:
     keys = config.keys
     if config.speculators:
-        sliding_is_causal = not keys.get("sliding_window_non_causal", config.method == "dflash2")
+        sliding_is_causal = not keys.get("sliding_window_non_causal", usually_non_causal)
         return [Mask(bool(window) and sliding_is_causal, window) for window in configs.windows(layers)]
     declared = keys.get("is_causal", keys.get("causal"))
     if keys.get("use_swa"):
