@@ -117,7 +117,7 @@ def test_a_deployment_that_cannot_be_is_refused_by_name(foredraft, tiny_llama, m
         (["generate", "a", "--max-model-len", "257"], "more than the 256 tokens"),
         (["generate", "x" * 300], "it has 307 tokens"),
         (["generate", "a", "--model", "/no/such\n\x1b[2Jfolder"], r"\x1b[2Jfolder does not exist"),
-        (["generate", "a", "--model", REAL_CONFIGS / "Qwen3-8B"], "does not fit"),
+        (["generate", "a", "--model", REAL_CONFIGS / "Qwen3-0.6B"], "does not fit"),
         (["bench", "--plot", "a.bmp"], "--plot"),
         (["bench", "--plot", "/no/such/a.png"], "a folder that exists"),
         (["doctor", "--drafter", "ngram"], "one drafter at a time"),

@@ -23,7 +23,9 @@ def endless(model, tmp_path):
 
 
 def test_ctrl_c_ends_it_without_a_word(tiny_llama, tmp_path):
-    with subprocess.Popen(endless(tiny_llama, tmp_path), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    with subprocess.Popen(endless(tiny_llama, tmp_path), **options) as process:
         assert process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert (process.communicate()[1], process.returncode) == (b"", 130)
