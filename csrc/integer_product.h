@@ -85,6 +85,11 @@ struct IntegerProduct {
     }
   }
 
+  static inline __attribute__((always_inline)) Pair scales_of(const char* stored) {
+    const Pair scales = load_pair(reinterpret_cast<const Bf16*>(stored + kValueBytes));
+    return WeightBits == 4 && !kAsNibbles ? Pair{scales.first * 0.0625f, scales.second * 0.0625f} : scales;
+  }
+
   template <int Rows>
   static inline __attribute__((always_inline)) void add_rows(const GroupWeights& weights, Pair scales,
                                                              const InputGroup* inputs, Pair* sums) {
@@ -114,8 +119,7 @@ struct IntegerProduct {
       };
       GroupWeights weights;
       unpack(stored, weights);
-      Pair scales = load_pair(reinterpret_cast<const Bf16*>(stored + kValueBytes));
-      if constexpr (WeightBits == 4 && !kAsNibbles) scales = {scales.first * 0.0625f, scales.second * 0.0625f};
+      const Pair scales = scales_of(stored);
       Index row = 0;
       for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
         fetch_some(), add_rows<kRowsAtOnce>(weights, scales, inputs + row, sums + row);
@@ -132,6 +136,21 @@ struct IntegerProduct {
       multiply_tile(args, static_cast<const InputGroup*>(input) + begin, weights, count, sums);
       for (Index row = 0; row < count; ++row) finish_row(args, begin + row, panel, sums[row]);
     }
+  }
+
+  static void multiply_row(const LinearArgs& args, const void* input, const char* stored, Index row, Index panel,
+                           Index spacing) {
+    const InputGroup* inputs = static_cast<const InputGroup*>(input) + row;
+    Pair sums[kStreams] = {};
+    for (Index column = 0; column < args.depth; column += kGroupSize, stored += kGroupBytes, inputs += args.rows)
+      for (Index stream = 0; stream < kStreams; ++stream) {
+        const char* own = stored + stream * spacing * args.panel_bytes;
+        prefetch_stream(own, kGroupBytes);
+        GroupWeights weights;
+        unpack(own, weights);
+        add_rows<1>(weights, scales_of(own), inputs, sums + stream);
+      }
+    for (Index stream = 0; stream < kStreams; ++stream) finish_row(args, row, panel + stream * spacing, sums[stream]);
   }
 };
 

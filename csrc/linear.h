@@ -6,6 +6,7 @@
 //   row_bytes(depth)    the size of an input row in that form
 //   convert(...)        writes a row in that form
 //   multiply(...)       finishes some rows of one panel
+//   multiply_row(...)   finishes one row of kStreams panels, which lie `spacing` panels apart
 #pragma once
 
 #include <omp.h>
@@ -17,6 +18,15 @@ namespace {
 
 constexpr Index kInputBlockBytes = 256 * 1024;  // input rows that stay in L2 while the panels stream past
 constexpr Index kRowsBoundByMemory = 24;
+// One row of a narrow panel has too few sums to keep memory busy, so it reads several panels side by side, each as a
+// stream of its own. With more rows, taking turns among panels gained nothing, nor did prefetching out of order.
+constexpr Index kStreams = kLanes < 16 ? 4 : 1;
+constexpr Index kStreamPrefetchBytes = 640;
+
+inline void prefetch_stream(const void* start, Index bytes) {
+  for (Index line = 0; line < bytes; line += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(start) + kStreamPrefetchBytes + line));
+}
 
 inline void write_columns(const LinearArgs& args, Index row, Index column, Vec values) {
   const Index count = args.width - column;
@@ -57,8 +67,15 @@ template <class Product>
 void multiply_share(const LinearArgs& args, const void* input, Index matrix, Index first_row, Index rows, Index share,
                     Index shares) {
   const char* panels = static_cast<const char*>(args.panels) + matrix * args.num_panels * args.panel_bytes;
-  for (Index panel = args.num_panels * share / shares; panel < args.num_panels * (share + 1) / shares; ++panel)
-    Product::multiply(args, input, panels + panel * args.panel_bytes, first_row, rows, panel);
+  const Index end = args.num_panels * (share + 1) / shares;
+  Index panel = args.num_panels * share / shares;
+  if constexpr (kStreams > 1) {
+    const Index spacing = rows == 1 ? (end - panel) / kStreams : 0;
+    for (Index first = panel; first < panel + spacing; ++first)
+      Product::multiply_row(args, input, panels + first * args.panel_bytes, first_row, first, spacing);
+    panel += spacing * kStreams;
+  }
+  for (; panel < end; ++panel) Product::multiply(args, input, panels + panel * args.panel_bytes, first_row, rows, panel);
 }
 
 // Threads split panels and rows, never a sum.
