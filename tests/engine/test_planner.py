@@ -65,6 +65,14 @@ def test_it_comes_near_the_best_fixed_chain_on_any_machine(pass_seconds, request
     assert speed > max(0.95, 0.88 * best_fixed_chain(machine, requests, skill))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weak_drafter_is_not_paid_for_where_one_row_alone_is_faster(seed):
+    machine = Machine(lambda rows: 0.027 + 0.007 * (rows > 1) + 0.0004 * rows)
+    machine.random.seed(seed)
+    machine.run(100, skill=0.15, claim=0.2)
+    assert machine.run(600, skill=0.15, claim=0.2)[0] > 0.95
+
+
 def test_it_stops_drafting_under_load_and_comes_back():
     machine = Machine()
     assert machine.run(100)[1] == 1

@@ -8,7 +8,7 @@ from foredraft.batch import CONTEXT, Draft
 class Node:
     """The root stands for the anchor."""
 
-    __slots__ = ("chance", "children", "claims", "depth", "extended_by", "kind", "prior", "token", "verified")
+    __slots__ = ("chance", "children", "claims", "depth", "extended_by", "kinds", "prior", "token", "verified")
 
     def __init__(self, token: int, depth: int) -> None:
         self.token = token
@@ -17,7 +17,7 @@ class Node:
         self.claims: dict[int, float] = {}  # by source: the chance that it gives the token, if the parent is right
         self.extended_by = 0  # a bit for each source that names a child
         self.prior = 0.0  # the claims, taken together
-        self.kind: object = None  # of claim, under which its outcome is counted
+        self.kinds: Sequence[object] = ()  # of claim, the wider first, under which its outcome is counted
         self.chance = 1.0  # that the whole path to here is right
         self.verified = False
 

@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 Doubles = NDArray[np.float64]
 
-_KNOTS = np.array([1, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, np.inf])  # rows, between which the cost is linear
+_KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, np.inf])  # rows, between which the cost is linear
 _WIDTHS = np.diff(_KNOTS)
 _FIXED, _READ, _ATTEND, _SLOPES = 0, 1, 2, 3  # the terms
 _CONTEXT_UNIT = 1000  # tokens
-_USUAL_SHARES = {_READ: 0.05, _ATTEND: 0.02, _SLOPES: 0.03}  # of the fixed cost, until passes show otherwise
+_USUAL_SHARES = {_READ: 0.05, _ATTEND: 0.02, _SLOPES + 1: 0.03}  # of the fixed cost, until passes show otherwise
+# One row alone may have a faster kernel. A planner that always drafts would never see that, so it is assumed.
+_SECOND_ROW_SHARE, _SECOND_ROW_WEIGHT = 0.15, 1
 _FORGETTING = 0.998
 _SPEED_GAIN, _UNIT_GAIN = 0.15, 0.02
 _MOST_SURPRISE = 1.3  # a pass that the system interrupted says little about rows
@@ -34,7 +36,8 @@ class PassCosts:
     def __init__(self) -> None:
         size = _SLOPES + len(_WIDTHS)
         self.slowness = 0.0  # until the first pass
-        self._terms = np.array([1.0, *(_USUAL_SHARES[min(term, _SLOPES)] for term in range(1, size))])
+        self._terms = np.array([1.0, *(_USUAL_SHARES.get(term, _USUAL_SHARES[_SLOPES + 1]) for term in range(1, size))])
+        self._terms[_SLOPES] += _SECOND_ROW_SHARE
         self._products, self._sums = np.zeros((size, size)), np.zeros(size)
         self._beliefs = _beliefs(size)
         self._num_passes = 0
@@ -97,6 +100,7 @@ def _beliefs(size: int) -> Doubles:
     """Weak equations that hold where no pass has been: the usual shares, and a row costing about what the last did."""
     unit = np.eye(size)
     equations = [0.02 / share * (unit[term] - share * unit[_FIXED]) for term, share in _USUAL_SHARES.items()]
-    equations += [8 * (unit[term] - unit[term - 1]) for term in range(_SLOPES + 1, size)]
+    equations.append(_SECOND_ROW_WEIGHT * (unit[_SLOPES] - unit[_SLOPES + 1] - _SECOND_ROW_SHARE * unit[_FIXED]))
+    equations += [8 * (unit[term] - unit[term - 1]) for term in range(_SLOPES + 2, size)]
     beliefs: Doubles = np.array(equations).T @ np.array(equations)
     return beliefs

@@ -84,10 +84,12 @@ class Planner:
             offers += [(node.chance - attention, node, bid.context_tokens) for node in nodes[: bid.max_tokens]]
         offers.sort(key=lambda offer: -offer[0])  # a child is never likelier than its parent, and the sort is stable
         del offers[self._max_rows - plan.load.rows :]
+        plan.worths = [[0.0] * depth for depth in plan.depths]
+        if not offers:  # the usual step while the drafters rest, which should cost as little as it can
+            return [Draft()] * len(bids)
         prices = rate * self.costs.of_more_rows(plan.load.rows, len(offers))
         count = int((np.cumsum([0, *(offer[0] for offer in offers)]) - prices).argmax())
 
-        plan.worths = [[0.0] * depth for depth in plan.depths]
         price = prices[count] / max(count, 1)
         for gain, node, _ in offers[:count]:
             node.verified = True

@@ -7,7 +7,7 @@ from foredraft.engine.planning.candidates import Node
 
 _CLAIM_BINS = (0.04, 0.09, 0.18, 0.32, 0.48, 0.64, 0.78, 0.9, 0.97)
 _TEMPERATURE_BINS = (0.05, 0.85, 1.3)
-_PRIOR_HITS = 2.0  # a kind of claim is taken at its word until about this many hits were due
+_PRIOR_HITS = 2.0  # a claim is taken at its word, or at that of its wider kind, until this many hits were due
 _MEMORY_HITS = 80.0
 _FADE_EVERY, _FADE = 64, 0.85  # in drafts; so a source that was given up, and is seldom tried, can win trust back
 _MOST_CHANCE = 0.99
@@ -16,7 +16,8 @@ _MOST_CHANCE = 0.99
 class Trust:
     """Claims are counted by kind: who made them and how firmly, who named other tokens instead, and the temperature.
 
-    So it is learned, not assumed, what it means when a drafter and a lookup agree.
+    So it is learned, not assumed, what it means when a drafter and a lookup agree. A kind that is still rare goes by
+    all claims of the same sources at that temperature, so that a worthless source is found out in a few steps.
     """
 
     def __init__(self) -> None:
@@ -33,9 +34,13 @@ class Trust:
                 for source, claim in node.claims.items():
                     doubt *= 1 - claim
                     bins += source, bisect(_CLAIM_BINS, claim)
-                node.prior, node.kind = 1 - doubt, (band, parent is root, parent.extended_by, *bins)
-                hits, promised = self._counts.get(node.kind) or (0, 0)
-                node.chance = node.prior * (hits + _PRIOR_HITS) / (promised + _PRIOR_HITS)
+                node.kinds = ("wide", band, *node.claims), (band, parent is root, parent.extended_by, *bins)
+                kept_share = 1.0
+                for kind in node.kinds:
+                    hits, promised = self._counts.get(kind) or (0, 0)
+                    kept_share = (hits + _PRIOR_HITS * kept_share) / (promised + _PRIOR_HITS)
+                node.prior = 1 - doubt
+                node.chance = node.prior * kept_share
                 total += node.chance
             factor = parent.chance * _MOST_CHANCE / max(total, _MOST_CHANCE)  # at most one child is right
             for node in parent.children.values():
@@ -54,8 +59,8 @@ class Trust:
             if parent is None:
                 return
             for node in parent.children.values():
-                if node.kind is not None:
-                    counts = self._counts.setdefault(node.kind, [0.0, 0.0])
+                for kind in node.kinds:
+                    counts = self._counts.setdefault(kind, [0.0, 0.0])
                     kept = 1 - node.prior / _MEMORY_HITS
                     counts[:] = counts[0] * kept + (node.token == token), counts[1] * kept + node.prior
             parent = parent.children.get(token)
