@@ -31,6 +31,10 @@ class PromptError(ForedraftError):
     """A prompt, or a file of prompts, cannot be used."""
 
 
+class EmptyPromptError(PromptError):
+    """A record of a prompt file has nothing to answer."""
+
+
 class PromptTooLongError(PromptError):
     """It leaves no room for a reply."""
 

@@ -1,6 +1,7 @@
 """Files of prompts: JSON records as data sets have them, or plain text with a prompt on each line."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.conversation import Conversation, Dialogue, refuse_stray_images
-from foredraft.errors import PromptError, blaming
+from foredraft.errors import EmptyPromptError, PromptError, blaming
 from foredraft.json_records import json_records
 from foredraft.text_files import numbered_lines, read_chunks
+
+_log = logging.getLogger(__name__)
 
 _JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"|\[[^\S\n]*\n\s*")')
 _RECORD_KEYS = ("messages", "conversations", "instruction", "prompt")
@@ -53,18 +56,26 @@ def read_prompts(path: Path, limit: int | None = None, first_index: int = 0) -> 
     return list(itertools.islice(stream_prompts(path, first_index), limit))
 
 
-def stream_prompts(path: Path, first_index: int = 0) -> Iterator[Prompt]:
+def stream_prompts(path: Path, first_index: int = 0, *, skip_empty: bool = False) -> Iterator[Prompt]:
     """A file is JSON if its name or its first characters say so. Blank lines are skipped."""
-    index = first_index
+    index, empty_lines = first_index, []
     try:
         with path.open("rb") as file:
             for line, record in _records(path, read_chunks(file, str(path))):
-                with blaming(origin := f"{path}, line {line}"):
-                    prompt = _prompt_of(record, index, origin)
+                try:
+                    with blaming(origin := f"{path}, line {line}"):
+                        prompt = _prompt_of(record, index, origin)
+                except EmptyPromptError:
+                    if not skip_empty:
+                        raise
+                    empty_lines.append(line)
+                    continue
                 yield prompt
                 index += 1
     except OSError as error:
         raise PromptError(f"the prompts file {path} cannot be read: {error.strerror}") from error
+    if empty_lines:
+        _log.warning("%s: %d left out as empty, the first on line %d", path, len(empty_lines), empty_lines[0])
     if index == first_index:
         raise PromptError(f"{path} holds no prompts; put one on each line")
 
@@ -105,7 +116,7 @@ def _prompt_of(record: object, index: int, origin: str) -> Prompt:
     if asked["role"] == "user" and all(
         part["type"] == "text" and not part["text"].strip() for part in asked["content"]
     ):
-        raise PromptError("the message to be answered is empty; give it a text, or remove the record")
+        raise EmptyPromptError("the message to be answered is empty; give it a text, or remove the record")
     return Prompt(id, messages, origin)
 
 

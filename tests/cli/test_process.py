@@ -59,7 +59,7 @@ def test_a_cached_model_needs_no_network(tiny_llama, tmp_path, offline):
     (model / "refs" / "main").write_text("a" * 40)
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
-        settings = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": offline}
+        settings = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": offline, "no_proxy": "127.0.0.1"}
         settings["HF_ENDPOINT"] = f"http://127.0.0.1:{refusing.getsockname()[1]}"
         command = [*COMMAND, "generate", "hi", "--model", "some/tiny", "--drafter", "none", "--max-tokens", "4"]
         process = subprocess.run(command, env=os.environ | settings, capture_output=True)

@@ -59,6 +59,13 @@ def test_an_unusable_first_prompt_does_not_give_a_held_out_one_the_first_turn(ti
     assert (len(writer.learned.samples), len(writer.held_out.samples)) == (1, 0)
 
 
+def test_an_empty_record_is_left_out_of_training_and_named(tmp_path, caplog):
+    (path := tmp_path / "p.jsonl").write_text('"a"\n{"prompt": " "}\n"b"\n')
+    pool = PromptPool.read([path])
+    assert sorted(prompt.raw_text for prompt in pool.learned + pool.held_out) == ["a", "b"]
+    assert "1 left out as empty, the first on line 2" in caplog.text
+
+
 def served(model, drafter, samples, draft_tokens=3, **options):
     llm = LLM(model, drafter=drafter, draft_tokens=draft_tokens, **{"draft_weights": "fp32"} | options)
     prompts = [sample.tokens[: sample.num_prompt_tokens].tolist() for sample in samples]

@@ -67,6 +67,7 @@ def main() -> None:
     gc.set_threshold(_COLLECT_EVERY)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about its own decoders
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (for as long as the process lives)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     if sys.stdin:  # bytes that are not text then reach the prompt check, which names them
         sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]

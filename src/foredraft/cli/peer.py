@@ -1,6 +1,7 @@
 """`bench --peer`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -30,8 +31,10 @@ def race_peer(
     options = asdict(replace(config, drafter=None, prefix_cache_bytes=0))
     arguments = [f"{flag(option)}={value}" for option, value in options.items() if value is not None]
     arguments += [f"--drafter={name}" for name in config.drafter_names]
-    terminal.show_status("Loading...")
-    with embedded_server(arguments) as server, display.progress_bar() as progress:
+    with ExitStack() as stack:
+        with terminal.loading():
+            server = stack.enter_context(embedded_server(arguments))
+        progress = stack.enter_context(display.progress_bar())
         for line in server.log:
             terminal.note(line)
         task = progress.add_task("Warming up", total=len(sets) * len(levels))

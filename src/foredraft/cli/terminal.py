@@ -38,10 +38,19 @@ def give_up_output(error: OSError) -> NoReturn:
     raise ForedraftError(f"the output cannot be written: {error.strerror}") from error
 
 
-def show_status(status: str) -> None:
-    """On a terminal only, where the next line or progress bar takes its place."""
-    if sys.stderr.isatty() and sys.stderr is sys.__stderr__:  # a progress bar replaces the stream while it draws
-        print(f"{_CLEAR_LINE}{status}\r", end="", file=sys.stderr, flush=True)
+class _StatusLine:
+    """On a terminal only, where the next note or progress bar takes its place."""
+
+    def __init__(self) -> None:
+        self._is_shown = False
+
+    def show(self, status: str) -> None:
+        if (status or self._is_shown) and sys.stderr.isatty():  # otherwise the line may hold a part of a reply
+            print(f"{_CLEAR_LINE}{status}\r", end="", file=sys.stderr, flush=True)
+        self._is_shown = bool(status)
+
+
+show_status = _StatusLine().show
 
 
 def note(message: str) -> None:

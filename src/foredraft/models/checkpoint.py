@@ -2,7 +2,9 @@
 
 import json
 import logging
+import math
 import os
+import time
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,8 @@ from foredraft.text_files import decode_text
 
 _log = logging.getLogger(__name__)
 
-_PROBE_SECONDS = 5
+_PROBE_SECONDS = 10
+_SECONDS_BETWEEN_PROBES = 30  # after one that failed
 
 
 class Checkpoint:
@@ -30,6 +33,7 @@ class Checkpoint:
         self._revision: str | None = None
         self._was_cached = False
         self._unreachable: set[str] = set()
+        self._next_probe_at = -math.inf
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not os.path.isdir(self.folder)
         if self._on_hub:
@@ -93,7 +97,8 @@ class Checkpoint:
         known = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
         if known is huggingface_hub._CACHED_NO_EXIST:
             return None
-        if self._was_cached and (self._unreachable or not self._hub_answers(filename)):
+        self._unreachable.discard(filename)
+        if self._was_cached and not self._hub_answers(filename):
             self._unreachable.add(filename)
             return None
         try:
@@ -119,11 +124,15 @@ class Checkpoint:
 
     def _hub_answers(self, filename: str) -> bool:
         """One short try. A download goes on trying for half a minute, and a cached model seldom needs the file."""
+        if time.monotonic() < self._next_probe_at:
+            return False
         try:
             url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
             huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
         except Exception as error:
-            return isinstance(error, hub_errors.HfHubHTTPError)
+            if not isinstance(error, hub_errors.HfHubHTTPError):
+                self._next_probe_at = time.monotonic() + _SECONDS_BETWEEN_PROBES
+                return False
         return True
 
     def _not_found(self) -> CheckpointError:

@@ -30,7 +30,7 @@ class PromptPool:
         last_first: list[int] = []
         num_bytes = num_left_out = 0
         for path in paths:
-            for prompt in stream_prompts(path):
+            for prompt in stream_prompts(path, skip_empty=True):
                 text = json.dumps(prompt.messages, sort_keys=True).encode()
                 if (key := int.from_bytes(hashlib.sha256(text).digest()[:12])) not in kept:
                     kept[key] = prompt, len(text) + _OVERHEAD_BYTES
