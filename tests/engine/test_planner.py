@@ -73,6 +73,11 @@ def test_a_weak_drafter_is_not_paid_for_where_one_row_alone_is_faster(seed):
     assert machine.run(600, skill=0.15, claim=0.2)[0] > 0.95
 
 
+@pytest.mark.parametrize(("requests", "prefill_rows", "depth"), [(1, 500, 7), (16, 20, 7), (16, 496, 0)])
+def test_a_crowd_does_not_draft_beside_a_long_prefill(requests, prefill_rows, depth):
+    assert Planner([7], 512).begin(Load(requests + prefill_rows, 0, 0), requests).depths == [depth]
+
+
 def test_it_stops_drafting_under_load_and_comes_back():
     machine = Machine()
     assert machine.run(100)[1] == 1

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
+from foredraft.config import DEFAULT_MODEL
+from foredraft.conversation import Dialogue
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.remembered import remembered
 from foredraft.models.settings import Settings
@@ -41,13 +43,31 @@ def test_remembered_settings_have_every_attribute_of_the_config(name):
         assert getattr(settings, key, "absent") == getattr(config, key, "absent")
 
 
-def test_a_changed_tokenizer_class_is_noticed(tiny_llama, tmp_path):
+def assert_like_transformers(folder):
+    reference, ours = AutoTokenizer.from_pretrained(folder), Tokenizer(Checkpoint(folder))
+    text = f"Cafe\u0301's  12345\n\n{reference.eos_token} \U0001f600"
+    messages = [{"role": "user", "content": text}]
+    assert ours.encode(text) == reference.encode(text)
+    assert ours.decode(ours.encode(text)) == reference.decode(reference.encode(text), skip_special_tokens=True)
+    assert ours.render(Dialogue.of(messages)) == reference.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    return ours.encode(text)
+
+
+def test_a_remembered_tokenizer_follows_its_files(tiny_llama, tmp_path):
     model = tiny.edited_copy(tiny_llama, tmp_path / "model")
-    before = type(Tokenizer(Checkpoint(model))._tokenizer)
-    assert type(Tokenizer(Checkpoint(model))._tokenizer) is before
+    before = assert_like_transformers(model)
+    assert assert_like_transformers(model) == before
     path = Path(model, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": "qwen2"}))
-    assert type(Tokenizer(Checkpoint(model))._tokenizer).__name__ == "Qwen2Tokenizer" != before.__name__
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": "qwen2"}))  # which normalises the accent
+    assert assert_like_transformers(model) != before
+
+
+@pytest.mark.real_model
+def test_the_default_models_remembered_tokenizer():
+    Tokenizer(checkpoint := Checkpoint(DEFAULT_MODEL))
+    assert_like_transformers(checkpoint.folder)
 
 
 def test_a_second_start_imports_no_config_class(foredraft, pair):
@@ -56,4 +76,6 @@ def test_a_second_start_imports_no_config_class(foredraft, pair):
     script = f"import sys; from foredraft.cli import run; run({arguments}); print(*sys.modules, file=sys.stderr)"
     second = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert second.stdout.decode() == first.out
-    assert not {"transformers.configuration_utils", "sympy"} & set(second.stderr.decode().split())
+    assert not {"transformers.configuration_utils", "transformers.models", "sympy"} & set(
+        second.stderr.decode().split()
+    )

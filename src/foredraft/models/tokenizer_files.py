@@ -1,27 +1,31 @@
 """From a checkpoint's files to transformers' tokenizer."""
 
-import importlib
+import inspect
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
+from transformers import TokenizersBackend
 
 from foredraft.errors import CheckpointError
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.remembered import remembered
 
-_SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_SETTINGS_FILES = ("config.json", "chat_template.jinja", "special_tokens_map.json", "tokenizer_config.json")
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _MORE_TEMPLATES = "additional_chat_templates"
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    for filename in _SETTINGS_FILES:
-        checkpoint.find(filename)
+    if not _has_its_template(checkpoint):
+        for filename in _SETTINGS_FILES:
+            checkpoint.find(filename)
     if not checkpoint.find("tokenizer.json") and not [name for name in _VOCABULARY_FILES if checkpoint.find(name)]:
         raise checkpoint.lacking(
             "tokenizer.json", f"{checkpoint.name} has no tokenizer.json; copy the model's tokenizer files beside it"
@@ -40,6 +44,12 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise CheckpointError(
             f"the tokenizer of {checkpoint.name} does not load ({error}); download it again"
         ) from error
+
+
+def _has_its_template(checkpoint: Checkpoint) -> bool:
+    """This file is fetched last, so the hub need not be asked for the others at every start."""
+    name = _SETTINGS_FILES[-1]
+    return (checkpoint.folder / name).is_file() and "chat_template" in (checkpoint.read_json(name) or {})
 
 
 @contextmanager
@@ -63,16 +73,29 @@ def _encoding(path: Path) -> str:
 
 
 def _load(folder: Path, paths: Sequence[Path]) -> Any:
-    """AutoTokenizer imports every kind of config to choose a class, so its choice is remembered."""
-    loaded = None
+    """AutoTokenizer imports every kind of config to choose a class, so what it built is remembered."""
 
-    def choose() -> list[str]:
-        nonlocal loaded
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return [type(loaded).__module__.removeprefix("transformers."), type(loaded).__name__]
+    @cache
+    def built() -> Any:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def parts_if_enough() -> dict[str, Any] | None:
+        kind = type(built())
+        own_methods = {name for name, value in vars(kind).items() if inspect.isroutine(value)} - {"__init__"}
+        if kind is not TokenizersBackend and (kind.__bases__ != (TokenizersBackend,) or own_methods):
+            return None
+        parts = _parts(built())
+        return parts if _parts(_assembled(parts)) == parts else None
 
     stamps = [(str(path.absolute()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    module, name = remembered(["tokenizer", stamps], choose)
-    if loaded is None:
-        loaded = getattr(importlib.import_module(f"transformers.{module}"), name).from_pretrained(folder)
-    return loaded
+    parts = remembered(["tokenizer's parts", tokenizers.__version__, stamps], parts_if_enough)
+    return built() if parts is None else _assembled(parts)
+
+
+def _parts(tokenizer: Any) -> dict[str, Any]:
+    options = {"chat_template": tokenizer.chat_template, "split_special_tokens": tokenizer.split_special_tokens}
+    return {"backend": tokenizer.backend_tokenizer.to_str(), "options": tokenizer.special_tokens_map | options}
+
+
+def _assembled(parts: Mapping[str, Any]) -> Any:
+    return TokenizersBackend(tokenizer_object=tokenizers.Tokenizer.from_str(parts["backend"]), **parts["options"])

@@ -16,6 +16,9 @@ _RATE_MEMORY = 30  # steps
 _PRICED_ROWS = 8  # the next few, whose mean price tells drafters what is worth proposing
 _CHANCE_MARGIN = 0.6  # a drafter's own figures may be too modest
 _LEAST_CHANCE = 0.01
+# Beside a long prefill every row has its full price, and such passes teach nothing about costs. So only a few requests
+# draft there, for whom it shortens the wait at little cost to the rest.
+_LONG_PREFILL_ROWS, _FEW_REQUESTS = 128, 4
 # Passes of one size would never show what a row costs, so now and then rows are taken as cheaper or dearer.
 _PRICE_CYCLE = (1, 1, 1, 1.5, *[1] * 7, 0.7, *[1] * 4)
 
@@ -70,7 +73,8 @@ class Planner:
             band = self._bands[key] = _Band([Effort(depth) for depth in self._max_depths], num_decoding, cost)
         rate = band.tokens / band.cost
         price = rate * self.costs.of_more_rows(load.rows, _PRICED_ROWS)[-1] / _PRICED_ROWS
-        depths = [effort.choose(rate) for effort in band.efforts]
+        crowded = num_decoding > _FEW_REQUESTS and load.rows - num_decoding >= _LONG_PREFILL_ROWS
+        depths = [0 if crowded else effort.choose(rate) for effort in band.efforts]
         return Plan(band, load, num_decoding, rate, depths, min(0.5, max(_LEAST_CHANCE, _CHANCE_MARGIN * price)))
 
     def select(self, plan: Plan, bids: Sequence[Bid]) -> list[Draft]:
