@@ -137,6 +137,8 @@ if __name__ == "__main__":
     name = parser.parse_args().measure
     print(processor_name())
     # With no prefix cache, every arm of a comparison pays for its own prefill.
-    with serving(*["--prefix-cache-bytes", 0] * (name in ("prediction", "stream", "screenshot"))) as running:
+    flags = ["--prefix-cache-bytes", 0] * (name in ("prediction", "stream", "screenshot"))
+    flags += ["--draft-tokens", 3] * (name == "prefix")  # a planner's trees follow the clock, and cannot be compared
+    with serving(*flags) as running:
         running.chat("Count to ten.", max_tokens=8)
         measures[name](running)

@@ -166,3 +166,10 @@ def test_the_chosen_nodes_are_the_likeliest_and_fit(offers, spare_rows):
             for child in node.children.values():
                 (kept if child.verified else left).append(child)
         assert min(node.chance for node in kept) >= max((node.chance for node in left), default=0)
+
+
+def test_a_first_crowd_is_not_taken_for_a_slower_machine():
+    costs = PassCosts()
+    for rows in (*[4] * 30, *[60] * 12):
+        costs.record(Load(rows, 0, 0), 0.02 + 0.0055 * rows)
+    assert costs.of_more_rows(32, 1)[1] * costs.slowness == pytest.approx(0.0055, rel=0.1)

@@ -17,6 +17,7 @@ _SECOND_ROW_SHARE, _SECOND_ROW_WEIGHT = 0.15, 1
 _FORGETTING = 0.998
 _SPEED_GAIN, _UNIT_GAIN = 0.15, 0.02
 _MOST_SURPRISE = 1.3  # a pass that the system interrupted says little about rows
+_NEW_SIZE, _SETTLED = 1.5, 0.1  # times the largest known pass; the share by which a known one may be off
 _WARM_UP_PASSES, _EARLY_PASSES, _FIT_EVERY = 3, 20, 8
 
 
@@ -41,6 +42,7 @@ class PassCosts:
         self._products, self._sums = np.zeros((size, size)), np.zeros(size)
         self._beliefs = _beliefs(size)
         self._num_passes = 0
+        self._known_rows = 0  # the largest pass whose cost the fit has had right
         self._curve = np.zeros(0)
 
     def of(self, load: Load) -> float:
@@ -63,9 +65,18 @@ class PassCosts:
         expected = float(features @ self._terms)
         self._num_passes += 1
         if self._num_passes <= _WARM_UP_PASSES:
-            self.slowness = min(self.slowness or np.inf, max(seconds, 1e-9) / expected)
+            if (slowness := max(seconds, 1e-9) / expected) < (self.slowness or np.inf):
+                self.slowness, self._known_rows = slowness, load.rows
             return
-        surprise = min(max(seconds / self.slowness / expected, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+        observed = max(seconds, 1e-9) / self.slowness
+        surprise = min(max(observed / expected, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+        if load.rows > _NEW_SIZE * self._known_rows:
+            # The first passes of a larger size tell what its rows cost. Taken for drift, they would be lost for long.
+            self._known_rows = max(self._known_rows + 1, load.rows if abs(surprise - 1) < _SETTLED else 0)
+            self._products += np.outer(features / observed, features / observed)
+            self._sums += features / observed
+            self._fit()
+            return
         relative = features / expected
         self._products += np.outer(relative, relative)
         self._sums += relative * surprise
