@@ -10,6 +10,7 @@ import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
@@ -87,7 +88,7 @@ def stream(server: Server) -> None:
     print(f"a streamed request runs at {seconds['generate'] / seconds['server']:.1%} of the engine's own speed")
 
 
-def soak(server: Server, minutes: float = 10, clients: int = 64) -> None:
+def soak(server: Server, minutes: float, clients: int = 64) -> None:
     deadline, front = time.monotonic() + 60 * minutes, psutil.Process(server.process.pid)
     extras = [{}, {"speculate": False}, {"guided_regex": "The answer is [0-9]{1,4}[.]"}, {"logprobs": True}, {"n": 2}]
 
@@ -134,7 +135,9 @@ if __name__ == "__main__":
     measures = {measure.__name__: measure for measure in (prefix, prediction, stream, soak, screenshot)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
-    name = parser.parse_args().measure
+    parser.add_argument("--minutes", type=float, default=10, help="for soak")
+    arguments = parser.parse_args()
+    name, measures["soak"] = arguments.measure, partial(soak, minutes=arguments.minutes)
     print(processor_name())
     # With no prefix cache, every arm of a comparison pays for its own prefill.
     flags = ["--prefix-cache-bytes", 0] * (name in ("prediction", "stream", "screenshot"))
