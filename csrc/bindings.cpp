@@ -30,6 +30,12 @@ float* scratch_floats(Index count) {
   return scratch.data();
 }
 
+float* aligned_scratch_floats(Index count) {
+  constexpr Index line = 16;  // floats in a cache line
+  float* start = scratch_floats(count + line);
+  return start + -(reinterpret_cast<std::uintptr_t>(start) / sizeof(float)) % line;
+}
+
 class Kernels {
  public:
   Kernels(const std::string& isa, int threads) : table_(table_for(isa)), threads_(threads) {
@@ -86,6 +92,27 @@ class Kernels {
     nb::gil_scoped_release released;
     const RowGroups groups = {matrices.data(), row_starts.data(), length(matrices)};
     multiply(input, matrix, &groups, output, false);
+  }
+
+  bool has_rounded_product() const { return table_->rounded_product; }
+
+  void rounded_product(Rows left, bool left_transposed, Rows right, bool right_transposed, Rows output) const {
+    const Index rows = extent(left, left_transposed), width = extent(right, right_transposed);
+    const Index depth = extent(left, !left_transposed);
+    require(has_rounded_product(), "this instruction set has no rounded product");
+    require(depth > 0 && width > 0 && extent(right, !right_transposed) == depth && has_shape(output, rows, width),
+            "the product's shapes differ");
+    check_memory({output}, {left, right});
+    nb::gil_scoped_release released;
+    const auto in_blocks = [](Index lines) { return (lines + kBlockLines - 1) / kBlockLines * kBlockLines; };
+    const Index lines = in_blocks(rows) + in_blocks(width), steps = paired_steps(depth);
+    float* scales = aligned_scratch_floats(lines * (1 + steps));
+    auto* pairs = reinterpret_cast<std::uint32_t*>(scales + lines);
+    table_->rounded_product(
+        {{left.data(), pairs, scales, rows, left_transposed},
+         {right.data(), pairs + in_blocks(rows) * steps, scales + in_blocks(rows), width, right_transposed},
+         output.data(), depth},
+        threads_);
   }
 
   void rotate_and_store(Rows qkv, Rows rotation, std::optional<Floats> query_norm, std::optional<Floats> key_norm,
@@ -218,6 +245,9 @@ NB_MODULE(_native, module) {
       .def_prop_ro("lanes", &Kernels::lanes)
       .def("norm", &Kernels::norm, "input"_a.noconvert(), "weight"_a.noconvert(), "epsilon"_a, "output"_a.noconvert())
       .def("linear", &Kernels::linear, "input"_a.noconvert(), "matrix"_a, "output"_a.noconvert(), "add"_a)
+      .def_prop_ro("has_rounded_product", &Kernels::has_rounded_product)
+      .def("rounded_product", &Kernels::rounded_product, "left"_a.noconvert(), "left_transposed"_a,
+           "right"_a.noconvert(), "right_transposed"_a, "output"_a.noconvert())
       .def("best", &Kernels::best, "logits"_a.noconvert(), "columns"_a.noconvert(), "chances"_a.noconvert())
       .def("gate", &Kernels::gate, "values"_a.noconvert(), "gates"_a.noconvert())
       .def("add_weighted", &Kernels::add_weighted, "sources"_a.noconvert(), "places"_a, "weights"_a.noconvert(),

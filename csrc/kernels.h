@@ -73,6 +73,27 @@ struct RowGroups {
   Index count;
 };
 
+constexpr Index kBlockLines = 48;   // of a rounded operand, which lie side by side
+constexpr Index kPairedDepth = 16;  // numbers of a line, whose first half is paired with their second
+
+[[gnu::always_inline]] inline Index paired_steps(Index depth) {
+  return (depth + kPairedDepth - 1) / kPairedDepth * kPairedDepth / 2;
+}
+
+struct RoundedOperand {
+  const float* values;   // [lines, depth], or [depth, lines] if transposed
+  std::uint32_t* pairs;  // scratch: [blocks, paired_steps(depth), kBlockLines]
+  float* scales;         // scratch: [blocks, kBlockLines]
+  Index lines;
+  bool transposed;
+};
+
+struct RoundedArgs {
+  RoundedOperand left, right;
+  float* output;  // [left.lines, right.lines]
+  Index depth;
+};
+
 struct CacheLayer {
   void* keys;    // [pages, kv_heads, head_size, kPageSize]
   void* values;  // [pages, kv_heads, kPageSize, value_stride]
@@ -170,6 +191,7 @@ struct KernelTable {
   void (*attend)(const AttentionArgs&, int threads);
   void (*delta_rule)(const DeltaArgs&, int threads);
   void (*best)(const BestArgs&, int threads);
+  void (*rounded_product)(const RoundedArgs&, int threads) = nullptr;  // only where it is faster than fp32
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;

@@ -17,11 +17,18 @@ namespace foredraft {
 namespace {
 constexpr bool kUnsignedWeights = false;
 
+// Left to itself, the compiler regroups a chain of integer additions, and the waiting terms overflow the registers.
+template <class Vector>
+inline __attribute__((always_inline)) Vector settled(Vector sums) {
+  asm("" : "+x"(sums));
+  return sums;
+}
+
 // The weights' signs move to the inputs. Two products of at most 128 * 127 then fit in 16 bits.
 inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
   const __m256i pairs =
       _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  return settled(sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 #define FOREDRAFT_DOT_NIBBLES
@@ -34,8 +41,8 @@ inline __attribute__((always_inline)) void dot_nibbles(const GroupWeights& weigh
     std::int32_t four;
     __builtin_memcpy(&four, inputs.values + 4 * step, sizeof four);
     for (int half = 0; half < 2; ++half)
-      halves[half] = _mm256_add_epi16(halves[half],
-                                      _mm256_maddubs_epi16((__m256i)weights[step][half], _mm256_set1_epi32(four)));
+      halves[half] = settled(_mm256_add_epi16(
+          halves[half], _mm256_maddubs_epi16((__m256i)weights[step][half], _mm256_set1_epi32(four))));
   }
   for (int half = 0; half < 2; ++half)
     sums[half] = inputs.start + (Ints)_mm256_madd_epi16(halves[half], _mm256_set1_epi16(1));
@@ -43,6 +50,20 @@ inline __attribute__((always_inline)) void dot_nibbles(const GroupWeights& weigh
 }  // namespace
 }  // namespace foredraft
 
+#include "rounded_product.h"
 #include "table.h"
 
-const foredraft::KernelTable foredraft::kAvx2 = kTable;
+namespace foredraft {
+namespace {
+inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
+  return sums + (Bits)_mm256_madd_epi16((__m256i)left, (__m256i)right);
+}
+
+constexpr KernelTable with_rounded_product(KernelTable table) {
+  table.rounded_product = rounded_product;
+  return table;
+}
+}  // namespace
+}  // namespace foredraft
+
+const foredraft::KernelTable foredraft::kAvx2 = with_rounded_product(kTable);

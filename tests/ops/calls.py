@@ -1,7 +1,7 @@
 """A valid call of every native kernel, held as data, so that a test can change any argument at any depth."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 
@@ -143,6 +143,19 @@ def grouped_linear(case, *, format):
     )
 
 
+def rounded_product(case, *, transposed):
+    """Only AVX2 has it."""
+    left, right = (case.floats(*(lines, case.depth)[:: -1 if transposed else 1]) for lines in (case.rows, case.width))
+    return replace(case, isa="avx2").kernel(
+        "rounded_product",
+        left=left,
+        left_transposed=transposed,
+        right=right,
+        right_transposed=transposed,
+        output=case.floats(case.rows, case.width),
+    )
+
+
 def tree(size):
     """The parents of a binary tree's rows."""
     return [(row - 1) // 2 for row in range(size)]
@@ -247,3 +260,6 @@ CALLS = {
     "attend bf16": partial(attend, bf16=True),
     "delta_rule": delta_rule,
 }
+if "avx2" in supported_instruction_sets():
+    CALLS["rounded_product"] = partial(rounded_product, transposed=False)
+    CALLS["rounded_product transposed"] = partial(rounded_product, transposed=True)

@@ -93,7 +93,10 @@ def test_every_entry_point_is_in_the_table():
     offered = public(_native) | {f"{name}.{member}" for name in classes for member in public(getattr(_native, name))}
     calls = [make(Case()) for make in CALLS.values()]
     tried = {each.name for call in calls for each in (call, *call.parts().values())}
-    assert offered - tried == {"Format", "Kernels.lanes", "made_by_intel", "supports"}  # these take no memory or size
+    without_memory = {"Format", "Kernels.lanes", "Kernels.has_rounded_product", "made_by_intel", "supports"}
+    assert offered - tried == without_memory | (
+        {"Kernels.rounded_product"} if "rounded_product" not in CALLS else set()
+    )
 
 
 @every_call
@@ -153,6 +156,12 @@ def test_an_output_may_border_on_another_array_but_not_overlap_it(name):
 def test_a_refusal_names_its_cause(name, changes, message):
     with pytest.raises(ValueError, match=message):
         CALLS[name](Case()).replace(changes)()
+
+
+@pytest.mark.skipif("rounded_product" not in CALLS, reason="it needs AVX2")
+def test_a_kernel_that_an_instruction_set_lacks_is_refused():
+    with pytest.raises(ValueError, match="has no rounded product"):
+        CALLS["rounded_product"](Case()).replace({"kernels.isa": "portable"})()
 
 
 @pytest.mark.parametrize("format", [-1, 5, 2**31])

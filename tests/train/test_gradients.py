@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference import TorchOps, rms_norm
 from foredraft.train import blocks, initial, objective
@@ -22,12 +23,13 @@ CPU = torch.device("cpu")
 SOFT = replace(RECIPE, hard_label_share=0, own_chance_share=0, max_draft_vocab_size=999)
 
 
-def student(folder, method, ops=None, recipe=SOFT):
+def student(folder, method, ops=None, recipe=SOFT, first_channel_gain=1):
     target = loaded_target(folder).target
     design, samples = Design.new(method, target.spec, recipe, tiny.MASK), []
     for seed in range(3):
         tokens = tiny.random_tokens(40 + seed, seed)
         states = logits_in_chunks(target, tokens[:-1], 99, [*design.taps, tiny.NUM_LAYERS])[1]
+        states[:, 0] *= first_channel_gain
         samples.append(Sample(10, torch.tensor(tokens), states.__getitem__))
     start, values = initial.begin(target, spec := design.spec(target.spec), recipe, samples, {}, None)
     generator = torch.Generator().manual_seed(0)
@@ -65,6 +67,17 @@ def test_bf16_gives_nearly_the_gradient_of_fp32(tiny_llama):
         objective.add_gradients(parameters, draw_batch(samples, SOFT, None, seed=0), SOFT, seed=0)
         gradients.append(torch.cat([values.grad.flatten() for values in parameters.values.values()]))
     assert torch.cosine_similarity(*gradients, dim=0) > 0.99
+
+
+@pytest.mark.skipif("avx2" not in supported_instruction_sets(), reason="only AVX2 rounds products")
+def test_rounded_products_give_nearly_the_gradient_of_fp32_though_a_channel_dwarfs_the_rest(tiny_llama):
+    gradients = []
+    for rounded in (False, True):
+        ops = TrainingOps(CpuOps(1, "avx2"), CPU, torch.float32, rounded=rounded)
+        parameters, samples = student(tiny_llama, "dspark", ops, first_channel_gain=1e5)
+        objective.add_gradients(parameters, draw_batch(samples, SOFT, None, seed=0), SOFT, seed=0)
+        gradients.append([values.grad for values in parameters.values.values()])
+    assert 0 < max((near - exact).norm() / exact.norm() for exact, near in zip(*gradients, strict=True)) < 0.01
 
 
 @pytest.mark.parametrize("method", ["dflash", "dspark"])

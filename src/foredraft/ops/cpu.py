@@ -96,6 +96,12 @@ class NativeDeltaRule:
         return out
 
 
+def _as_it_lies(matrix: Tensor) -> tuple[Floats, bool]:
+    """A contiguous array, and whether that is the transpose, which spares a copy."""
+    transposed = matrix.stride(1) != 1
+    return (matrix.T if transposed else matrix).detach().contiguous().numpy(), transposed
+
+
 class CpuOps:
     device = HOST
     more_precisions = ()
@@ -145,6 +151,13 @@ class CpuOps:
         out = torch.empty(len(left), width)
         matrix = _native.Matrix(panels.numpy(), _native.Format.FP32, self._kernels.lanes, len(right), width)
         self._kernels.linear(left.detach().contiguous().numpy(), matrix, out.numpy(), False)
+        return out
+
+    def rounded_matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        if not self._kernels.has_rounded_product:
+            return self.matmul(left, right)
+        out = torch.empty(len(left), right.shape[1], dtype=torch.float32)
+        self._kernels.rounded_product(*_as_it_lies(left), *_as_it_lies(right.T), out.numpy())
         return out
 
     def norm(self, inputs: Tensor, norm: Norm) -> Tensor:

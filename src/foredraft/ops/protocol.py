@@ -228,6 +228,13 @@ class Ops(Protocol):
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """The product of two float32 matrices that are used only once, as a trainer's are."""
 
+    def rounded_matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        """`matmul`, faster where 16-bit integers are.
+
+        A result errs by about 1e-5 of its row's length times its column's, so neither should hold numbers that dwarf
+        the ones that count.
+        """
+
     def norm(self, inputs: Tensor, norm: Norm) -> Tensor: ...
 
     def cache_layer(self, keys: Tensor, values: Tensor) -> CacheLayer:

@@ -185,6 +185,9 @@ class TorchOps:
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
+    def rounded_matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        return self.matmul(left, right)
+
     def norm(self, inputs: Tensor, norm: Norm) -> Tensor:
         return rms_norm(inputs, norm.weight, norm.epsilon)
 

@@ -15,20 +15,22 @@ from foredraft.ops.reference import TorchOps
 class TrainingOps(TorchOps):
     """Parameters and the residual stream are fp32. Products take and give `dtype`."""
 
-    def __init__(self, engine_ops: Ops, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, engine_ops: Ops, device: torch.device, dtype: torch.dtype, *, rounded: bool = False) -> None:
+        """`rounded` lets a CPU's fp32 products go through 16-bit integers."""
         super().__init__(device)
         self.dtype = dtype
         # PyTorch's fp32 product runs at half the speed of ours on some processors.
-        self._own = engine_ops if (device.type, dtype) == ("cpu", torch.float32) else None
+        own = engine_ops.rounded_matmul if rounded else engine_ops.matmul
+        self._own = own if (device.type, dtype) == ("cpu", torch.float32) else None
 
     @classmethod
     def fastest(cls, engine_ops: Ops, device: torch.device) -> "TrainingOps":
         on_cpu = device.type == "cpu"
         has_bf16 = torch.cpu._is_avx512_bf16_supported() if on_cpu else torch.cuda.is_bf16_supported(False)
-        return cls(engine_ops, device, torch.bfloat16 if has_bf16 else torch.float32)
+        return cls(engine_ops, device, torch.bfloat16 if has_bf16 else torch.float32, rounded=True)
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        return self._own.matmul(left, right) if self._own else left.to(self.dtype) @ right.to(self.dtype)
+        return self._own(left, right) if self._own else left.to(self.dtype) @ right.to(self.dtype)
 
     def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
         """inputs @ weight.T"""

@@ -16,6 +16,7 @@ from foredraft.train.arithmetic import TrainingOps
 
 INPUT_TABLES, OUTPUT_TABLES = (MARKOV_IN, PREDECESSORS), (MARKOV_OUT, SUCCESSORS)
 MASK = "mask_embedding"
+FUSION = "fc.weight"
 
 _TOKENS_AT_ONCE = 4096
 
@@ -68,6 +69,10 @@ class Parameters:
         self.values = {name: tensor.to(ops.device).requires_grad_() for name, tensor in values.items()}
         self._bases = {name: tensor.to(ops.device) for name, tensor in start.bases.items()}
         self._scales = {name: tensor.to(ops.device) for name, tensor in start.scales.items()}
+        # A few channels dwarf the rest, and a rounded product would lose those. So the scale goes on the features.
+        self.feature_scales = self._scales.pop(FUSION)
+        if FUSION in self._bases:
+            self._bases[FUSION] = self._bases[FUSION] / self.feature_scales
         self._common_places = places_of(start.common_ids, spec.vocab_size)
         self.draft_places = places_of(start.token_ids, spec.vocab_size)
 
@@ -81,7 +86,7 @@ class Parameters:
         self.mask = self._bases.get(MASK, self.embedding.rows(torch.tensor([spec.mask_token]))).float()
 
     def tensors(self, input_ids: Tensor, output_ids: Tensor) -> dict[str, Tensor]:
-        """The tables by token have the rows of these ids only."""
+        """The tables by token have the rows of these ids only, and `fc` is for features times `feature_scales`."""
         tensors = {}
         for name in self.spec.tensor_shapes():
             base = self._bases.get(name)
@@ -101,6 +106,7 @@ class Parameters:
         output_ids = self.start.token_ids if MARKOV_OUT in self.spec.tensor_shapes() else None
         all_ids = torch.arange(self.spec.vocab_size)
         tensors = self.tensors(all_ids, all_ids if output_ids is None else output_ids)
+        tensors[FUSION] = tensors[FUSION] * self.feature_scales
         own = {name: self.start.bases[name] for name in (EMBEDDING, HEAD) if name in self.start.bases}
         return {name: tensor.detach().cpu() for name, tensor in tensors.items()} | own
 

@@ -66,7 +66,8 @@ def padded(rows: Tensor) -> Tensor:
 def _hidden(parameters: Parameters, tensors: TensorSource, examples: Sequence[Example], slots: Slots) -> Tensor:
     spec, ops = parameters.spec, parameters.ops
     features = torch.cat([e.states[: len(e.context), : spec.feature_size] for e in examples])
-    context = DFlashContext(ops, spec, tensors, torch.float32)(padded(features).to(ops.device))
+    features = padded(features).to(ops.device) * parameters.feature_scales
+    context = DFlashContext(ops, spec, tensors, torch.float32)(features)
     attention = BlockAttention(ops, spec, examples, context)
     sizes = torch.cat([torch.full_like(e.anchors, spec.block_rows(e.draft_tokens)) for e in examples])
     starts = sizes.cumsum(0) - sizes
