@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from foredraft.server.tools import one_call_per_turn
 from tests.support import scripted
 from tests.support.servers import serving
 
@@ -92,6 +93,23 @@ def test_calls_and_results_go_back_through_the_template(reciter):
     prompt = reciter.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
     assert '"name": "clock"' in prompt
     assert "<s>assistant:weather(Oslo)</s><s>tool:rain</s>" in prompt
+
+
+@pytest.mark.parametrize(
+    ("call_ids", "result_ids", "expected"),
+    [
+        ("abc", "cab", "2c0a1b"),
+        ("aba", "aab", "0a2a1b"),
+        ("abc", "xab", "0x1a2b"),
+        ("abc", "b", "1b02"),
+        ("a", "aa", "0aa"),
+    ],
+)
+def test_a_result_follows_its_own_call_or_else_the_first_that_waits(call_ids, result_ids, expected):
+    messages = [{"role": "assistant", "tool_calls": [{"id": id, "number": n} for n, id in enumerate(call_ids)]}]
+    messages += [{"role": "tool", "tool_call_id": id} for id in result_ids]
+    turns = one_call_per_turn(messages * 2)
+    assert "".join(turn.get("tool_call_id") or str(turn["tool_calls"][0]["number"]) for turn in turns) == expected * 2
 
 
 def test_llamas_format(tmp_path):

@@ -21,7 +21,7 @@ class Choice(Protocol):
 class ChatChoice:
     def __init__(self, parser: ReplyParser, with_logprobs: bool) -> None:
         self._parser = parser
-        self._texts = {"content": "", "reasoning": ""}
+        self._texts = {"content": list[str](), "reasoning": list[str]()}
         self._calls: list[Json] = []
         self._logprobs: list[Json] | None = [] if with_logprobs else None
         self._finish_reason: str | None = None
@@ -37,7 +37,7 @@ class ChatChoice:
                 calls.append({"index": len(self._calls) - 1} | self._calls[-1])
             else:
                 texts[part.kind] += part.text
-                self._texts[part.kind] += part.text
+                self._texts[part.kind].append(part.text)
         delta = ({} if self._begun else {"role": "assistant"}) | _message(texts, calls)
         self._begun = True
         self._finish_reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
@@ -48,7 +48,8 @@ class ChatChoice:
 
     def whole(self) -> Json:
         message: Json = {"role": "assistant", "content": None if self._calls else "", "refusal": None}
-        return {"message": message | _message(self._texts, self._calls)} | self._ending(self._logprobs)
+        texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
+        return {"message": message | _message(texts, self._calls)} | self._ending(self._logprobs)
 
     def _ending(self, entries: list[Json] | None) -> Json:
         logprobs = None if self._logprobs is None else {"content": entries, "refusal": None}
@@ -68,7 +69,7 @@ def _entry(scored: Scored) -> Json:
 class TextChoice:
     def __init__(self, echoed: str, with_logprobs: bool) -> None:
         self._unsent = echoed
-        self._text = ""
+        self._texts: list[str] = []
         self._columns: dict[str, list[Any]] | None = None
         if with_logprobs:
             self._columns = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -78,7 +79,7 @@ class TextChoice:
 
     def add(self, output: Output) -> Json:
         text, self._unsent = self._unsent + output.text, ""
-        self._text += text
+        self._texts.append(text)
         self._finish_reason = output.finish_reason
         columns = None
         if self._columns is not None:
@@ -88,7 +89,7 @@ class TextChoice:
         return {"text": text, "logprobs": columns, "finish_reason": output.finish_reason}
 
     def whole(self) -> Json:
-        return {"text": self._text, "logprobs": self._columns, "finish_reason": self._finish_reason}
+        return {"text": "".join(self._texts), "logprobs": self._columns, "finish_reason": self._finish_reason}
 
     def _columns_of(self, entries: Sequence[Scored]) -> dict[str, list[Any]]:
         offsets = []

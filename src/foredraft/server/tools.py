@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -68,16 +69,22 @@ def _surrounded(message: Message, before: str, after: str) -> Message:
 
 
 def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
-    """Llama's templates take no more. Each call is then followed by its own result."""
+    """Llama's templates take no more. Each call is then followed by its own result; a stray result takes the first."""
     turns: list[Message] = []
-    unanswered: list[Message] = []
+    unanswered = OrderedDict[int, Message]()  # by the call's place in its message
+    places_by_id = defaultdict[str | None, list[int]](list)  # the last first
     for message in messages:
         if message["role"] == "tool" and unanswered:
-            own = [turn for turn in unanswered if turn["tool_calls"][0]["id"] == message.get("tool_call_id")]
-            turns += [(own or unanswered)[0], message]
-            unanswered.remove(turns[-2])
+            places = places_by_id[message.get("tool_call_id")]
+            while places and places[-1] not in unanswered:
+                places.pop()
+            turns += [unanswered.pop(places[-1] if places else next(iter(unanswered))), message]
         else:
-            turns += unanswered
-            unanswered = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+            turns += unanswered.values()
+            calls = message.get("tool_calls", ())
+            unanswered = OrderedDict(enumerate(message | {"tool_calls": [call]} for call in calls))
+            places_by_id.clear()
+            for place in reversed(unanswered):
+                places_by_id[calls[place]["id"]].append(place)
             turns += [] if unanswered else [message]
-    return turns + unanswered
+    return [*turns, *unanswered.values()]
