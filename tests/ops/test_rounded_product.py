@@ -44,3 +44,9 @@ def test_a_line_of_zeros_gives_zeros_and_one_that_is_not_finite_spoils_only_its_
     assert not product[0].any()
     assert not product[1:3].isfinite().any()
     assert relative_errors(product[3:], left[3:], right).max() < 8e-5
+
+
+def test_threads_that_share_the_blocks_give_the_bits_of_one(isa):
+    torch.manual_seed(0)
+    left, right = torch.randn(500, 200), torch.randn(200, 500)
+    assert torch.equal(CpuOps(1, isa).rounded_matmul(left, right), CpuOps(3, isa).rounded_matmul(left, right))

@@ -112,6 +112,12 @@ def test_a_result_follows_its_own_call_or_else_the_first_that_waits(call_ids, re
     assert "".join(turn.get("tool_call_id") or str(turn["tool_calls"][0]["number"]) for turn in turns) == expected * 2
 
 
+def test_a_call_of_an_earlier_turn_claims_no_result():
+    messages = [{"role": "assistant", "tool_calls": [{"id": id} for id in ids]} for ids in ("ab", "cd")]
+    turns = one_call_per_turn([*messages, {"role": "tool", "tool_call_id": "b"}])
+    assert "".join(turn["tool_calls"][0]["id"] if "tool_calls" in turn else "=" for turn in turns) == "abc=d"
+
+
 def test_llamas_format(tmp_path):
     with serving(
         scripted.save(tmp_path, scripted.TEMPLATE.replace("<tool_call>", "ipython")), "--drafter", tmp_path

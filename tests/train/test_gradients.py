@@ -70,14 +70,15 @@ def test_bf16_gives_nearly_the_gradient_of_fp32(tiny_llama):
 
 
 @pytest.mark.skipif("avx2" not in supported_instruction_sets(), reason="only AVX2 rounds products")
-def test_rounded_products_give_nearly_the_gradient_of_fp32_though_a_channel_dwarfs_the_rest(tiny_llama):
-    gradients = []
-    for rounded in (False, True):
-        ops = TrainingOps(CpuOps(1, "avx2"), CPU, torch.float32, rounded=rounded)
+def test_rounded_products_give_nearly_the_gradient_of_fp32_though_a_channel_dwarfs_the_rest(tiny_llama, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    gradients, native = [], CpuOps(1, "avx2")
+    for ops in (TrainingOps(native, CPU, torch.float32), TrainingOps.fastest(native, CPU)):
         parameters, samples = student(tiny_llama, "dspark", ops, first_channel_gain=1e5)
         objective.add_gradients(parameters, draw_batch(samples, SOFT, None, seed=0), SOFT, seed=0)
         gradients.append([values.grad for values in parameters.values.values()])
-    assert 0 < max((near - exact).norm() / exact.norm() for exact, near in zip(*gradients, strict=True)) < 0.01
+    errors = torch.stack([(near - exact).norm() / exact.norm() for exact, near in zip(*gradients, strict=True)])
+    assert 0 < errors.max() < 0.01
 
 
 @pytest.mark.parametrize("method", ["dflash", "dspark"])

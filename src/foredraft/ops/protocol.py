@@ -231,8 +231,8 @@ class Ops(Protocol):
     def rounded_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """`matmul`, faster where 16-bit integers are.
 
-        A result errs by about 1e-5 of its row's length times its column's, so neither should hold numbers that dwarf
-        the ones that count.
+        Each number may be off by 2e-5 of the length of its row on the left, or its column on the right. So neither
+        should hold numbers that dwarf the ones that count. A length below 1e-15 may count as 0, and above 1e19 as NaN.
         """
 
     def norm(self, inputs: Tensor, norm: Norm) -> Tensor: ...
