@@ -155,6 +155,20 @@ def test_an_interrupted_run_resumes_to_the_same_drafter(tiny_llama, tmp_path, mo
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts")))
 
 
+def test_a_run_that_was_filling_its_room_resumes_with_writing(tiny_llama, tmp_path, monkeypatch, counted_time):
+    def interrupt(share, activity):
+        if share > 0.33:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(replies, "_SAVE_SECONDS", 1)
+    train(tiny_llama, tmp_path, 60)
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny_llama, tmp_path, 280, interrupt)
+    activities = []
+    train(tiny_llama, tmp_path, 280, lambda share, activity: activities.append(activity.split()[0].rstrip(":")))
+    assert [activity for activity, _ in itertools.groupby(activities)] == ["Writing", "Learning", "Measuring"]
+
+
 def test_a_run_that_is_killed_at_random_moments_finishes(tiny_llama, tmp_path):
     (tmp_path / "p.txt").write_text("\n".join(f"Question {number}" for number in range(50)))
     script = (

@@ -124,18 +124,23 @@ class Run:
             accepted = f", held-out accept length {progress.measured[-1][1]:.2f}" if progress.measured else ""
             tell(f"Learning: step {progress.steps:,}, loss {progress.loss:.2f}{accepted}")
 
+        def free_bytes() -> int:
+            return room - writer.learned.num_bytes - writer.held_out.num_bytes
+
+        # A run that resumes while it first fills its room goes on with that, or it would overfit the replies it has.
+        filling = free_bytes() > room * _ROUND_SHARE
         started -= counted()
         while True:
             # What no turn counts, such as its last save, comes out of the learning.
             seconds, written = work - max(0, time.monotonic() - started - counted()), writer.counts["seconds"]
             last_turn = written >= share * work
-            if learner and writer.learned.samples:
+            if learner and writer.learned.samples and (last_turn or not filling):
                 total = seconds - max(written, share * work)
                 until = total if last_turn else total * written / (share * work)
                 learner.learn(writer.learned.samples, writer.held_out.samples, until, total, tell_learning)
                 if last_turn:
                     return learner
-            new_bytes = max(room * _ROUND_SHARE, room - writer.learned.num_bytes - writer.held_out.num_bytes)
+            new_bytes, filling = max(room * _ROUND_SHARE, free_bytes()), False
             writer.write(share * work + (written if last_turn else 0), new_bytes, tell_writing)
             if not writer.learned.samples:
                 raise TrainingError("the target wrote no reply to learn from; raise --minutes")
