@@ -1,0 +1,156 @@
+"""The trainer's speed, and drafter designs of at most 32 MB. Both learn from the stored replies of a run in RUN.
+
+python -m benchmarks.training speed RUN
+python -m benchmarks.training designs RUN OUT [--seconds 240]
+python -m benchmarks.training race RUN OUT [--seconds 90]
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from foredraft.bench.results import processor_name
+from foredraft.config import EngineConfig
+from foredraft.engine.loading import load_target
+from foredraft.engine.prompts import encode_prompts
+from foredraft.memory import keep_heap
+from foredraft.ops.device import HOST
+from foredraft.train import evaluation, examples, export, initial, objective
+from foredraft.train.arithmetic import TrainingOps
+from foredraft.train.design import Design, taps_for
+from foredraft.train.learning import Learner
+from foredraft.train.optimizer import Soap
+from foredraft.train.parameters import Parameters
+from foredraft.train.prompt_pool import BUILT_IN, PromptPool
+from foredraft.train.recipe import Recipe
+from foredraft.train.samples import SampleStore, read_note
+from foredraft.train.speed import measure_speeds
+
+DESIGNS = {
+    "default": (Recipe(), torch.int8),
+    "high-rank": (Recipe(rank=256, max_draft_vocab_size=8192, mlp_ratio=0.7), torch.int8),
+    "wide-mlp": (Recipe(rank=64, mlp_ratio=2.67), torch.int8),
+    "all-tokens": (Recipe(max_draft_vocab_size=2**20), torch.int8),
+    "bf16": (Recipe(rank=32, max_draft_vocab_size=4096, attention_ratio=0.53, mlp_ratio=0.6), torch.bfloat16),
+}
+DRAFT_TOKENS = 5
+SQUARE_SIZE = 1536
+
+
+class Bench:
+    def __init__(self, run: Path, threads: int | None) -> None:
+        state = run / "training"
+        model = json.loads((state / "run.json").read_bytes())["model"]
+        self.loaded, _ = load_target(EngineConfig(model=model, drafter="none", threads=threads))
+        self.target = self.loaded.target
+        self.learned, self.held_out = (SampleStore(state, name).samples for name in ("replies", "held-out"))
+        stored = Design(**json.loads(read_note(state / "start.safetensors")))
+        if stored.taps != taps_for(self.target.spec) or not self.held_out:
+            raise SystemExit(f"{run} must hold a run with held-out replies, and with the taps of a new drafter")
+        self._mask_token = stored.keys["mask_token_id"]
+        keep_heap()
+
+    def begin(self, recipe: Recipe, ops: TrainingOps) -> tuple[Design, Parameters]:
+        design = Design.new(recipe.method, self.target.spec, recipe, self._mask_token)
+        spec = design.spec(self.target.spec)
+        return design, Parameters(
+            self.target, spec, ops, *initial.begin(self.target, spec, recipe, self.learned, {}, None)
+        )
+
+
+class CountedOps(TrainingOps):
+    """It leaves out attention's products, so its count is low."""
+
+    operations = 0
+
+    def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        self.operations += 2 * left.numel() * right.shape[1]
+        return super().matmul(left, right)
+
+
+def best_rate(ops: TrainingOps) -> float:
+    """Operations per second, in the best of a few products of two square matrices."""
+    square, seconds = torch.randn(SQUARE_SIZE, SQUARE_SIZE).to(ops.dtype), []
+    for multiply in (ops.matmul, torch.matmul) * 3:
+        started = time.perf_counter()
+        multiply(square, square)
+        seconds.append(time.perf_counter() - started)
+    return 2 * SQUARE_SIZE**3 / min(seconds)
+
+
+def speed(bench: Bench, turns: int = 6) -> None:
+    """Steps of two batches, with each kind of product in turn. The first turn only warms up."""
+    recipe, sides = Recipe(), []
+    for name, ops in {
+        "fp32": CountedOps(bench.target.ops, HOST, torch.float32),
+        "fastest": CountedOps.fastest(bench.target.ops, HOST),
+    }.items():
+        parameters = bench.begin(recipe, ops)[1]
+        sides.append((name, ops, parameters, Soap(parameters.values, recipe, ops), []))
+    for turn in range(turns):
+        for _, ops, parameters, optimizer, rows in sides:
+            best, ops.operations, started = best_rate(ops), 0, time.perf_counter()
+            for seed in (2 * turn, 2 * turn + 1):
+                batch = examples.draw_batch(bench.learned, recipe, parameters.window, seed)
+                objective.add_gradients(parameters, batch, recipe, seed)
+            optimizer.step(1)
+            seconds = time.perf_counter() - started
+            rows.append((seconds, ops.operations / seconds / 1e9, best / 1e9, ops.operations / seconds / best))
+    for name, *_, rows in sides:
+        seconds, rate, best, share = map(statistics.median, zip(*rows[1:], strict=True))
+        print(
+            f"{name}: {seconds:.2f} s a step, {rate:.0f} G operations/s, {share:.0%} of the best product's {best:.0f}"
+        )
+
+
+def designs(bench: Bench, out: Path, seconds: float) -> None:
+    print(f"{sum(len(sample.anchors) for sample in bench.learned):,} tokens of replies")
+    for name, (recipe, dtype) in DESIGNS.items():
+        design, parameters = bench.begin(recipe, TrainingOps.fastest(bench.target.ops, HOST))
+        with tempfile.TemporaryDirectory() as folder:
+            learner = Learner(parameters, recipe, Path(folder) / "progress.safetensors")
+            learner.learn(bench.learned, [], seconds, seconds, lambda: None)
+        (out / name).mkdir(parents=True, exist_ok=True)
+        export.write_drafter(out / name, parameters, design.config("z-lab", bench.target.spec), dtype)
+        accepted = evaluation.measure(parameters, bench.held_out, DRAFT_TOKENS)
+        print(
+            f"{name}: {learner.progress.steps} steps, held-out accept length {accepted.accept_length:.3f}", flush=True
+        )
+
+
+def race(bench: Bench, out: Path, seconds: float) -> None:
+    """Each design against plain decoding, on the built-in prompts that a run holds out."""
+    loaded = replace(bench.loaded, config=replace(bench.loaded.config, max_model_len=Recipe().max_length))
+    prompts = encode_prompts(loaded.engine(), PromptPool.read(BUILT_IN).held_out[:6], raw=False)
+    for name in DESIGNS:
+        speeds = measure_speeds(loaded, out / name, prompts, seconds)
+        print(f"{name}: {speeds.drafted / speeds.plain:.2f}x on {speeds.num_replies} prompts", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--threads", type=int)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("speed").add_argument("run", type=Path)
+    for name, seconds in {"designs": 240, "race": 90}.items():
+        command = commands.add_parser(name)
+        command.add_argument("run", type=Path)
+        command.add_argument("out", type=Path)
+        command.add_argument("--seconds", type=float, default=seconds, help="for each design")
+    args = parser.parse_args()
+    bench = Bench(args.run, args.threads)
+    print(f"{processor_name()}, {torch.get_num_threads()} threads")
+    if args.command == "speed":
+        speed(bench)
+    else:
+        {"designs": designs, "race": race}[args.command](bench, args.out, args.seconds)
+
+
+if __name__ == "__main__":
+    main()
