@@ -81,7 +81,8 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
         ('{"instruction": "a", "input": 3}', '"input" must be a string'),
         (f"[{FIRST},\n]", "line 2: .*a comma stands"),
         ("[]", "holds no prompts"),
-        ('{"messages": []}', "line 1: messages must be"),
+        ('{"messages": []}', 'line 1: "messages" is empty'),
+        ('{"messages": {}}', "line 1: messages must be"),
         ('{"messages": [{"role": "user", "content": 1}]}', "content.* must be a string"),
         ('{"messages": [{"role": "user", "content": [1]}]}', "part 1 of message 1 must be"),
         ('{"prompt": "What is this?", "image": "a.png"}', 'this line has "image"'),
@@ -101,6 +102,14 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
 def test_a_bad_file_names_its_line(tmp_path, content, message):
     with pytest.raises(ForedraftError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}])
+def test_an_answer_that_only_calls_tools_needs_no_content(tmp_path, content):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
+    question, result = {"role": "user", "content": "a"}, {"role": "tool", "content": "b"}
+    (tmp_path / "p.jsonl").write_text(json.dumps({"messages": [question, call | content, result]}))
+    assert read_prompts(tmp_path / "p.jsonl")[0].messages == [question, call | {"content": ""}, result]
 
 
 def test_a_missing_file(tmp_path):

@@ -110,8 +110,11 @@ def _prompt_of(record: object, index: int, origin: str) -> Prompt:
     else:
         parts = [_text(record, kind), _text(record, "input") if kind == "instruction" else ""]
         messages = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
-    if isinstance(messages, list) and messages:
-        messages = _with_system(_unanswered([*map(_with_usual_role, messages)]), _text(record, "system"))
+    if messages == []:
+        raise EmptyPromptError(f'"{kind}" is empty; give it one or more messages, or remove the record')
+    if isinstance(messages, list):
+        messages = [_with_content(_with_usual_role(message)) for message in messages]
+        messages = _with_system(_unanswered(messages), _text(record, "system"))
     asked = Dialogue.of(messages).as_parts()[-1]
     if asked["role"] == "user" and all(
         part["type"] == "text" and not part["text"].strip() for part in asked["content"]
@@ -147,6 +150,14 @@ def _with_usual_role(message: object) -> object:
     match message:
         case {"role": str(role), **others} if role.strip().lower() in ("system", "user", "assistant", "tool"):
             return {"role": role.strip().lower(), **others}
+    return message
+
+
+def _with_content(message: object) -> object:
+    """In OpenAI's logs, an answer that only calls tools has none."""
+    match message:
+        case {"role": "assistant", "tool_calls": [_, *_], **others} if others.get("content") is None:
+            return {**message, "content": ""}
     return message
 
 
