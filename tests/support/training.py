@@ -49,7 +49,7 @@ def new_run(model, out, pool=POOL, **options):
 
 
 def train(model, out, seconds, report=lambda share, activity: None, **options):
-    return new_run(model, out, **options).train(Times(seconds, 99, 0), report)
+    return new_run(model, out, **options).train(Times(seconds, seconds, 99, 0), report)
 
 
 def parameters_of(model, out, **options):

@@ -1,3 +1,7 @@
+import signal
+import subprocess
+import sys
+
 import pytest
 
 from foredraft.errors import TrainingError
@@ -38,3 +42,22 @@ def test_a_run_that_came_while_the_model_loaded_is_not_taken_over(tmp_path):
         pass
     with pytest.raises(TrainingError, match="without --raw"), late.claimed():
         pass
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "training/progress.safetensors"])
+def test_what_a_kill_during_a_save_leaves_is_removed_and_no_more(tmp_path, record, name):
+    script = """
+import pathlib, resource, signal, sys, numpy, safetensors.numpy
+from foredraft.files import replacing
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+with replacing(pathlib.Path(sys.argv[1])) as temporary:
+    safetensors.numpy.save_file({"a": numpy.zeros(1000)}, temporary)
+"""
+    (tmp_path / ".gitignore").touch()
+    before = set(tmp_path.rglob("*"))
+    assert subprocess.run([sys.executable, "-c", script, tmp_path / name]).returncode == -signal.SIGXFSZ
+    assert set(tmp_path.rglob("*")) > before
+    with open_run(tmp_path).claimed():
+        assert set(tmp_path.rglob("*")) == before

@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,16 +15,19 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import LLM, ForedraftError
+from foredraft.config import EngineConfig
 from foredraft.drafters.dspark import MARKOV_IN
 from foredraft.prompt_files import Prompt
 from foredraft.train import evaluation, learning, replies
+from foredraft.train.budget import Times, learning_device
 from foredraft.train.folder import RunFolder
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 from foredraft.train.replies import ReplyWriter
+from foredraft.train.run import Job, Run
 from foredraft.train.samples import SampleStore
 from tests.support import tiny
 from tests.support.engines import greedy, loaded_target
-from tests.support.training import PROMPTS, RECIPE, counted_time, new_run, parameters_of, train
+from tests.support.training import POOL, PROMPTS, RECIPE, counted_time, new_run, parameters_of, train
 
 __all__ = ["counted_time"]
 
@@ -60,10 +65,10 @@ def test_an_unusable_first_prompt_does_not_give_a_held_out_one_the_first_turn(ti
 
 
 def test_an_empty_record_is_left_out_of_training_and_named(tmp_path, caplog):
-    (path := tmp_path / "p.jsonl").write_text('"a"\n{"prompt": " "}\n"b"\n')
+    (path := tmp_path / "p.jsonl").write_text('"a"\n{"prompt": " "}\n"b"\n{"messages": []}\n{"conversations": []}')
     pool = PromptPool.read([path])
     assert sorted(prompt.raw_text for prompt in pool.learned + pool.held_out) == ["a", "b"]
-    assert "1 left out as empty, the first on line 2" in caplog.text
+    assert "3 left out as empty, the first on line 2" in caplog.text
 
 
 def served(model, drafter, samples, draft_tokens=3, **options):
@@ -169,6 +174,70 @@ def test_a_run_that_was_filling_its_room_resumes_with_writing(tiny_llama, tmp_pa
     assert [activity for activity, _ in itertools.groupby(activities)] == ["Writing", "Learning", "Measuring"]
 
 
+def interrupted_before_learning(model, out, monkeypatch):
+    """It has written for 20 of its 100 seconds."""
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("foredraft.train.initial.begin", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            train(model, out, 100)
+
+
+@pytest.mark.parametrize("seconds", [100, 50])
+def test_a_run_that_had_written_its_share_resumes_with_learning(
+    tiny_llama, tmp_path, monkeypatch, counted_time, seconds
+):
+    interrupted_before_learning(tiny_llama, tmp_path, monkeypatch)
+    activities = []
+    train(tiny_llama, tmp_path, seconds, lambda share, activity: activities.append(activity))
+    assert activities[0].startswith("Learning: step 1,")
+    assert record_of(tmp_path)["steps"] > (seconds - 20) / 3
+
+
+def test_a_resumption_that_leaves_no_time_to_learn_is_refused(tiny_llama, tmp_path, monkeypatch, counted_time):
+    interrupted_before_learning(tiny_llama, tmp_path, monkeypatch)
+    with pytest.raises(ForedraftError, match="no time to learn; raise --minutes"):
+        train(tiny_llama, tmp_path, 15)
+
+
+def test_a_finished_run_is_only_exported_again_however_quickly_it_loads(tiny_llama, tmp_path, counted_time):
+    def finish(loading, precision):
+        new_run(tiny_llama, tmp_path, precision=precision).train(Times.of(100, loading), lambda share, activity: None)
+        dtype, card = json.loads((tmp_path / "config.json").read_text())["dtype"], (tmp_path / "README.md").read_text()
+        return record_of(tmp_path), dtype, "only Foredraft reads" in card
+
+    record, *stored = finish(45, "int8")
+    assert stored == ["bfloat16", True]
+    assert finish(1, "fp32") == (record, "float32", False)
+
+
+def test_a_run_does_not_resume_on_other_weights_of_the_same_name(tiny_llama, tmp_path, counted_time):
+    model, name = shutil.copytree(tiny_llama, tmp_path / "model"), "model.layers.0.mlp.down_proj.weight"
+    tuned = tiny.edited_copy(tiny_llama, tmp_path / "tuned", tensors={name: -tiny.target().state_dict()[name]})
+    train(model, tmp_path / "out", 30)
+    shutil.copyfile(tuned / "model.safetensors", model / "model.safetensors")
+    with pytest.raises(ForedraftError, match="weights have changed"):
+        new_run(model, tmp_path / "out")
+    shutil.copyfile(tiny_llama / "model.safetensors", model / "model.safetensors")
+    assert train(model, tmp_path / "out", 30)
+
+
+def test_the_cpu_backend_learns_on_the_cpu_beside_a_gpu(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.train.budget.devices_for", lambda count: [torch.device("cuda", 0)])
+    monkeypatch.setattr("foredraft.train.budget.free_bytes", lambda device: 1 << 40)
+    run = Run(EngineConfig(model=tiny_llama, backend="cpu"), POOL, Job(tmp_path, recipe=RECIPE))
+    assert (run.ops.device.type, learning_device(run._spec, "auto").type) == ("cpu", "cuda")
+
+
+def test_a_speculators_config_names_its_target_for_any_working_directory(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny_llama.parent)
+    config = new_run(f"./{tiny_llama.name}", tmp_path, format="speculators")._config
+    assert config["speculators_config"]["verifier"]["name_or_path"] == str(tiny_llama.resolve())
+
+
 def test_a_run_that_is_killed_at_random_moments_finishes(tiny_llama, tmp_path):
     (tmp_path / "p.txt").write_text("\n".join(f"Question {number}" for number in range(50)))
     script = (
@@ -177,15 +246,20 @@ def test_a_run_that_is_killed_at_random_moments_finishes(tiny_llama, tmp_path):
     )
     options = ["--model", tiny_llama, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "out", "--minutes", "0.2"]
     command, generator = [sys.executable, "-c", script, "train", *options], random.Random(0)
+    shards = {}
     for awaited in ("replies-*", "progress.*"):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             while process.poll() is None and not list(tmp_path.glob(f"out/training/{awaited}")):
                 time.sleep(0.01)
             time.sleep(generator.uniform(0, 0.4))
             process.kill()
+        assert process.returncode == -signal.SIGKILL
+        shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/training/replies-*")} | shards
     assert subprocess.run(command, capture_output=True).returncode == 0
+    assert shards
+    assert shards == {path: path.stat().st_mtime_ns for path in shards}
     assert LLM(tiny_llama, drafter=tmp_path / "out").generate(["a"], greedy(5))[0].token_ids
-    assert not list(tmp_path.glob("out/**/*.partial"))
+    assert [path.name for path in tmp_path.glob("out/**/.*")] == [".lock"]
 
 
 def test_old_replies_make_room_for_new_ones(tiny_llama, tmp_path, monkeypatch, counted_time):

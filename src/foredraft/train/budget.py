@@ -35,6 +35,7 @@ _STORED_TOKENS = 1_000_000
 class Times:
     """Seconds. `work` is for replies and learning, over all resumptions."""
 
+    total: float
     work: float
     measuring: float
     racing: float
@@ -43,7 +44,7 @@ class Times:
     def of(cls, total: float, loading: float) -> "Times":
         """If loading took over half, as a download may, the run goes over rather than learn nothing."""
         measuring, racing, slack = min(30, 0.02 * total), min(30, 0.03 * total), min(20, 3 + 0.01 * total)
-        return cls(max(total / 2, total - loading - measuring - racing - slack), measuring, racing)
+        return cls(total, max(total / 2, total - loading - measuring - racing - slack), measuring, racing)
 
 
 def sized_for_replies(loaded: Loaded, recipe: Recipe) -> Loaded:
@@ -64,10 +65,10 @@ def learning_bytes(spec: DFlashSpec) -> int:
     return (_STATE_COPIES + _WORKING_COPIES) * _drafter_bytes(spec) + tables + batch
 
 
-def learning_device(spec: DFlashSpec) -> torch.device:
-    """A GPU, if there is one with room. Call it with the target loaded."""
+def learning_device(spec: DFlashSpec, backend: str) -> torch.device:
+    """A GPU, if the backend allows one and it has room. Call it with the target loaded."""
     needed = learning_bytes(spec)
-    if (device := devices_for(1)[0]).type == "cuda":
+    if backend != "cpu" and (device := devices_for(1)[0]).type == "cuda":
         if (free := free_bytes(device)) >= needed:
             return device
         _log.warning(

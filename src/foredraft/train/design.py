@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from foredraft.config import lasting
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import DFlash2Spec
 from foredraft.drafters.dspark import DSparkSpec
@@ -111,7 +112,6 @@ class Design:
         keys = self.keys | {"target_layer_ids": [tap - 1 for tap in self.taps]}
         return {
             "architectures": [_ARCHITECTURES[self.method]],
-            "dtype": "bfloat16",
             **self.layers,
             **keys,  # some engines look for them here, and some in dflash_config
             **({"is_causal": self.causal[0]} if len(set(self.causal)) == 1 else {}),
@@ -125,14 +125,13 @@ class Design:
         num_tokens = self.keys["block_size"] - (not self.keys["sample_from_anchor"])
         return {
             "architectures": [_ARCHITECTURES[self.method]],
-            "dtype": "bfloat16",
             "speculators_model_type": self.method,
             "speculators_version": _SPECULATORS_VERSION,
             "speculators_config": {
                 "algorithm": self.method,
                 "default_proposal_method": "greedy",
                 "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": num_tokens}],
-                "verifier": {"name_or_path": target.name, "architectures": [target.architecture.name]},
+                "verifier": {"name_or_path": lasting(target.name), "architectures": [target.architecture.name]},
             },
             "transformer_layer_config": self.layers,
             **self.keys,

@@ -35,7 +35,7 @@ def write_drafter(out: Path, parameters: Parameters, config: Mapping[str, Any], 
     if MASK in start.bases:
         with replacing(out / MASK_FILE) as temporary:
             torch.save({"mask_token_id": spec.mask_token, "embedding": start.bases[MASK][0]}, temporary)
-    write_json(out / "config.json", config)
+    write_json(out / "config.json", {**config, "dtype": str(quantised.unquantised(dtype)).removeprefix("torch.")})
 
 
 def _stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,7 +43,9 @@ def _stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return quantised.converted(tensor, dtype if in_groups else quantised.unquantised(dtype)).contiguous()
 
 
-def write_card(out: Path, method: str, config: Mapping[str, Any], command: str, results: list[str]) -> None:
+def write_card(
+    out: Path, method: str, config: Mapping[str, Any], dtype: torch.dtype, command: str, results: list[str]
+) -> None:
     target, keys = config["foredraft"]["target"], config.get("dflash_config", config)
     taps = {key: keys[key] for key in ("target_layer_ids", "aux_hidden_state_layer_ids") if key in keys}
     facts = {"is_neox_style": True, **taps, "sample_from_anchor": keys["sample_from_anchor"]}
@@ -56,6 +58,7 @@ def write_card(out: Path, method: str, config: Mapping[str, Any], command: str, 
         f"# A {_METHOD_NAMES[method]} drafter",
         "",
         "It guesses the next tokens of its base model, which verifies them, so the output stays the base model's own.",
+        *["Its weights are stored as int8, which only Foredraft reads."] * (dtype in quantised.BITS),
         f"It is in the {'speculators' if 'speculators_config' in config else 'z-lab'} format, and was made with:",
         "",
         *(f"    {line}" for line in command.splitlines()),

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from foredraft.files import write_json
 from foredraft.prompt_files import Prompt
 
 RUN_FORMAT_VERSION = 2
+
+_PIECES, _PIECE_BYTES = 512, 64  # of each file of weights
 
 
 class RunFolder:
@@ -40,6 +43,23 @@ class RunFolder:
             ):
                 raise TrainingError(f"{out} exists and is not a training run; give --out a new or empty folder")
 
+    def tie_to(self, weight_files: Sequence[Path]) -> None:
+        """Stored states are of no use to another fine-tune that has taken the model's name.
+
+        Pieces of the content tell it: reading all is slow, and a copy or a new download has other times.
+        """
+        digest = hashlib.sha256()
+        for path in weight_files:
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for number in range(1, _PIECES):
+                    file.seek(size * number // _PIECES)
+                    digest.update(file.read(_PIECE_BYTES))
+        self._record["weights"] = digest.hexdigest()
+        with self._explaining():
+            if self._record_path.exists():
+                self._check_record()
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         with self._explaining():
@@ -52,7 +72,14 @@ class RunFolder:
                 if self._record_path.exists():  # another run may have come and gone while the model loaded
                     self._check_record()
                 write_json(self._record_path, self._record)
+                self._remove_litter()
                 yield
+
+    def _remove_litter(self) -> None:
+        """What a kill during a save leaves. safetensors writes under a random name of its own before it renames."""
+        for folder, pattern in itertools.product((self.out, self.state), (".tmp??????", ".*.partial")):
+            for path in filter(Path.is_file, folder.glob(pattern)):
+                path.unlink()
 
     def _check_record(self) -> None:
         try:
@@ -70,6 +97,11 @@ class RunFolder:
         for key, difference in differences.items():
             if stored.get(key) != self._record[key]:
                 raise TrainingError(f"{self.out} holds a run {difference}; repeat its command, or use another --out")
+        if (weights := self._record.get("weights")) and stored.get("weights", weights) != weights:
+            raise TrainingError(
+                f"the model's weights have changed since the run in {self.out} began; put them back, or use another "
+                "--out, with --init to go on from its drafter"
+            )
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -30,6 +30,7 @@ class Progress:
     seconds: float = 0.0
     loss: float = 0.0  # a running mean
     measured: list[tuple[float, float]] = field(default_factory=list)  # seconds of learning, and accept length
+    finished_in: float = 0.0  # the seconds that the whole run was given, once its learning has ended
 
 
 class Learner:
@@ -55,10 +56,12 @@ class Learner:
         until: float,
         total: float,
         report: Callable[[], None],
+        finishes: float = 0.0,
     ) -> None:
         """Both times are seconds of learning, over the whole run. It takes at least one step in all.
 
-        The rates follow the clock, so that a run ends annealed on any machine.
+        The rates follow the clock, so that a run ends annealed on any machine. A run's last turn `finishes` it, and
+        gives the seconds of the whole run there.
         """
         progress = self.progress
         started, saved_at, step_seconds = time.monotonic() - progress.seconds, progress.seconds, 0.0
@@ -74,7 +77,9 @@ class Learner:
             if progress.seconds >= saved_at + _CHECKPOINT_SECONDS:
                 saved_at = self._save()
             report()
-        if progress.seconds > saved_at:
+        if finishes:
+            progress.finished_in = finishes
+        if finishes or progress.seconds > saved_at:
             self._save()
 
     @property

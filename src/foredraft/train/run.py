@@ -54,6 +54,7 @@ class Run:
         self._folder = RunFolder(job.out, pool.held_out + pool.learned, options)
         resumed = self._folder.start_path.exists()
         loaded, selection = load_target(replace(config, drafter=job.init if job.init and not resumed else "none"))
+        self._folder.tie_to(loaded.target.weights.files)
         self._loaded = budget.sized_for_replies(loaded, job.recipe)
         target = loaded.target.spec
         self._ancestor = Ancestor.load(selection, self._loaded) if job.init and not resumed else None
@@ -69,26 +70,26 @@ class Run:
             raise OptionError(f"{holder} holds a {self._design.method} drafter, not {job.method}; leave --method out")
         self._spec, self._config = self._design.spec(target), self._design.config(job.format, target)
         self._writer = ReplyWriter(self._loaded, self._design.taps, pool, job.recipe, raw=job.raw)
-        self.ops = TrainingOps.fastest(loaded.target.ops, budget.learning_device(self._spec))
+        self.ops = TrainingOps.fastest(loaded.target.ops, budget.learning_device(self._spec, config.backend))
         self.disk_bytes = budget.disk_bytes(job.max_disk_bytes, self._spec, self._writer.token_bytes, job.out)
         self._room = self.disk_bytes - budget.fixed_disk_bytes(self._spec)  # for replies
         self.memory_bytes = budget.memory_bytes(loaded, self._writer.engine, self._spec, self._writer.token_bytes)
 
     def train(self, times: budget.Times, report: Report) -> list[str]:
         """Spend what is left of the time, export the drafter, and say how it does."""
-        job = self._job
+        job, dtype = self._job, PRECISIONS[self._job.precision]
         with self._folder.claimed():
             self._writer.open(self._folder.state, self._room)
-            learner = self._take_turns(times.work, report)
+            learner = self._take_turns(times, report)
             report(1, "Measuring on held-out replies")
             record = self._record(learner, times.measuring)
             self._config["foredraft"]["training"] = record
-            export.write_drafter(job.out, learner.parameters, self._config, PRECISIONS[job.precision])
+            export.write_drafter(job.out, learner.parameters, self._config, dtype)
             results = _describe(record)
-            export.write_card(job.out, self._design.method, self._config, job.command, results)
+            export.write_card(job.out, self._design.method, self._config, dtype, job.command, results)
             report(1, "Measuring the speed")
             results.append(self._race(times.racing))
-            export.write_card(job.out, self._design.method, self._config, job.command, results)
+            export.write_card(job.out, self._design.method, self._config, dtype, job.command, results)
             return results
 
     def _race(self, seconds: float) -> str:
@@ -105,9 +106,16 @@ class Run:
             f"on {speeds.num_replies} of the held-out prompts."
         )
 
-    def _take_turns(self, work: float, report: Report) -> Learner:
+    def _take_turns(self, times: budget.Times, report: Report) -> Learner:
         writer, share, room, started = self._writer, self._job.recipe.reply_share, self._room, time.monotonic()
-        learner = self._learner() if self._folder.start_path.exists() else None
+        learner, work = self._learner() if self._folder.start_path.exists() else None, times.work
+        if learner and learner.progress.finished_in >= times.total:  # quicker loading is no reason to learn more
+            return learner
+        if writer.learned.samples and writer.counts["seconds"] >= work and not (learner and learner.progress.steps):
+            raise TrainingError(
+                f"this run has written replies for {writer.counts['seconds'] / 60:.3g} minutes, which leaves no time "
+                "to learn; raise --minutes, which counts all resumptions"
+            )
 
         def counted() -> float:
             return float(writer.counts["seconds"] + (learner.progress.seconds if learner else 0))
@@ -137,11 +145,13 @@ class Run:
             if learner and writer.learned.samples and (last_turn or not filling):
                 total = seconds - max(written, share * work)
                 until = total if last_turn else total * written / (share * work)
-                learner.learn(writer.learned.samples, writer.held_out.samples, until, total, tell_learning)
+                samples, held_out = writer.learned.samples, writer.held_out.samples
+                learner.learn(samples, held_out, until, total, tell_learning, finishes=times.total * last_turn)
                 if last_turn:
                     return learner
             new_bytes, filling = max(room * _ROUND_SHARE, free_bytes()), False
-            writer.write(share * work + (written if last_turn else 0), new_bytes, tell_writing)
+            if not (last_turn and writer.learned.samples):
+                writer.write(share * work + (written if last_turn else 0), new_bytes, tell_writing)
             if not writer.learned.samples:
                 raise TrainingError("the target wrote no reply to learn from; raise --minutes")
             learner = learner or self._learner()
