@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -55,7 +56,9 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 with replacing(pathlib.Path(sys.argv[1])) as temporary:
     safetensors.numpy.save_file({"a": numpy.zeros(1000)}, temporary)
 """
-    (tmp_path / ".gitignore").touch()
+    for users in (".gitignore", ".tmp_notes", ".tmp.jsonl", ".tmpconfig", ".data.zip.partial"):
+        (tmp_path / users).touch()
+        os.utime(tmp_path / users, (0, 0) if users == ".tmpconfig" else (2**32, 2**32))
     before = set(tmp_path.rglob("*"))
     assert subprocess.run([sys.executable, "-c", script, tmp_path / name]).returncode == -signal.SIGXFSZ
     assert set(tmp_path.rglob("*")) > before

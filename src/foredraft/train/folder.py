@@ -2,8 +2,8 @@
 
 import fcntl
 import hashlib
-import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +17,8 @@ from foredraft.prompt_files import Prompt
 RUN_FORMAT_VERSION = 2
 
 _PIECES, _PIECE_BYTES = 512, 64  # of each file of weights
+_UNFINISHED = re.compile(r"\.([\w-]+\.(safetensors|pt)|(config|run)\.json|README\.md)\.partial")
+_SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
 
 
 class RunFolder:
@@ -76,10 +78,17 @@ class RunFolder:
                 yield
 
     def _remove_litter(self) -> None:
-        """What a kill during a save leaves. safetensors writes under a random name of its own before it renames."""
-        for folder, pattern in itertools.product((self.out, self.state), (".tmp??????", ".*.partial")):
-            for path in filter(Path.is_file, folder.glob(pattern)):
-                path.unlink()
+        """What a kill during a save leaves. safetensors writes under a random name of its own before it renames.
+
+        Such a name is taken for ours only if it is no older than the unfinished save beside it.
+        """
+        for folder in (self.out, self.state):
+            times = {path: path.stat().st_mtime_ns for path in folder.glob(".*") if path.is_file()}
+            for unfinished in [path for path in times if _UNFINISHED.fullmatch(path.name)]:
+                for path, time in times.items():
+                    if _SAFETENSORS_TEMPORARY.fullmatch(path.name) and time >= times[unfinished]:
+                        path.unlink(missing_ok=True)
+                unfinished.unlink()
 
     def _check_record(self) -> None:
         try:
@@ -91,7 +100,7 @@ class RunFolder:
         if (version := stored.get("format_version")) != RUN_FORMAT_VERSION:
             raise TrainingError(
                 f"{self.out} holds a run of format version {version!r}, and this Foredraft resumes "
-                f"{RUN_FORMAT_VERSION}; use another --out, with --init to go on from its drafter"
+                f"{RUN_FORMAT_VERSION}; use another --out{self._way_to_go_on()}"
             )
         differences = {key: _as_flag(key, stored.get(key)) for key in self._options} | {"prompts": "on other prompts"}
         for key, difference in differences.items():
@@ -100,8 +109,11 @@ class RunFolder:
         if (weights := self._record.get("weights")) and stored.get("weights", weights) != weights:
             raise TrainingError(
                 f"the model's weights have changed since the run in {self.out} began; put them back, or use another "
-                "--out, with --init to go on from its drafter"
+                f"--out{self._way_to_go_on()}"
             )
+
+    def _way_to_go_on(self) -> str:
+        return ", with --init to go on from its drafter" if (self.out / "config.json").exists() else ""
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

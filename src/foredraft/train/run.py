@@ -151,7 +151,7 @@ class Run:
                     return learner
             new_bytes, filling = max(room * _ROUND_SHARE, free_bytes()), False
             if not (last_turn and writer.learned.samples):
-                writer.write(share * work + (written if last_turn else 0), new_bytes, tell_writing)
+                writer.write(share * work, new_bytes, tell_writing)
             if not writer.learned.samples:
                 raise TrainingError("the target wrote no reply to learn from; raise --minutes")
             learner = learner or self._learner()
