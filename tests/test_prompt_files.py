@@ -112,6 +112,11 @@ def test_an_answer_that_only_calls_tools_needs_no_content(tmp_path, content):
     assert read_prompts(tmp_path / "p.jsonl")[0].messages == [question, call | {"content": ""}, result]
 
 
+def test_an_empty_column_of_a_merged_data_set_hides_no_prompt(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"messages": [], "conversations": null, "prompt": "a"}')
+    assert read_prompts(tmp_path / "p.jsonl")[0].raw_text == "a"
+
+
 def test_a_missing_file(tmp_path):
     with pytest.raises(ForedraftError, match="cannot be read: No such file"):
         read_prompts(tmp_path / "none.txt")

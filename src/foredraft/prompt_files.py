@@ -92,13 +92,9 @@ def _records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[int, object]]:
 def _prompt_of(record: object, index: int, origin: str) -> Prompt:
     if isinstance(record, str):
         record = {"prompt": record}
-    kind = (
-        next((key for key in _RECORD_KEYS if record.get(key) is not None), None)
-        if isinstance(record, Mapping)
-        else None
-    )
-    if kind is None or not isinstance(record, Mapping):
+    if not isinstance(record, Mapping) or not (kinds := [key for key in _RECORD_KEYS if record.get(key) is not None]):
         raise PromptError('a record must be an object with "messages" or "prompt", "conversations" or "instruction"')
+    kind = next((key for key in kinds if record[key] != []), kinds[0])  # merged data sets have empty columns
     refuse_stray_images(record, "this line")
     id = index if record.get("id") is None else record["id"]
     if type(id) not in (str, int):
@@ -156,8 +152,8 @@ def _with_usual_role(message: object) -> object:
 def _with_content(message: object) -> object:
     """In OpenAI's logs, an answer that only calls tools has none."""
     match message:
-        case {"role": "assistant", "tool_calls": [_, *_], **others} if others.get("content") is None:
-            return {**message, "content": ""}
+        case {"role": "assistant", "tool_calls": [_, *_] as calls, **others} if others.get("content") is None:
+            return {"role": "assistant", "tool_calls": calls, **others, "content": ""}
     return message
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from foredraft.markers import Thinking
 from foredraft.server.parsing import Call, ReplyParser
-from foredraft.server.tools import Toolbox, ToolFormat
+from foredraft.tools import Toolbox, ToolFormat
 from tests.support.json_values import json_values
 from tests.support.work import fuzzing, work
 

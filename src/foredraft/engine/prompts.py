@@ -15,6 +15,7 @@ from foredraft.models.vision.tower import VisionTower
 from foredraft.ops.protocol import Floats, Ids
 from foredraft.prompt_files import Prompt
 from foredraft.timeline import TEXT_ONLY, ImageRows, Timeline
+from foredraft.tools import for_template, with_parsed_calls
 
 _SHORTEST_SUSPECT_TEXT = 1 << 20  # characters; less than this is tokenized in a moment
 
@@ -30,8 +31,13 @@ def encode_prompts(engine: Engine, prompts: Iterable[Prompt], *, raw: bool = Fal
     encoded = []
     for prompt in prompts:
         with blaming(prompt.origin):
-            encoded.append(encode_raw(engine, prompt.raw_text) if raw else encode_conversation(engine, prompt.messages))
+            encoded.append(encode_raw(engine, prompt.raw_text) if raw else _encode_as_served(engine, prompt.messages))
     return encoded
+
+
+def _encode_as_served(engine: Engine, messages: Conversation) -> EncodedPrompt:
+    turns = [with_parsed_calls(message) for message in messages]
+    return encode_conversation(engine, for_template(turns, engine.tokenizer.template_source))
 
 
 def encode_conversation(engine: Engine, messages: Conversation, **template_options: Any) -> EncodedPrompt:

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from foredraft.markers import CALL_CLOSE, CALL_OPEN
 from foredraft.server.messages import OutputFormat
-from foredraft.server.tools import Toolbox, ToolFormat
+from foredraft.tools import Toolbox, ToolFormat
 
 # With free whitespace, a small model can spend its whole reply on blank lines.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

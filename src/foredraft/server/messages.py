@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from foredraft.markers import Thinking
 from foredraft.request import FinishReason, SamplingParams
 from foredraft.server.errors import ApiError
-from foredraft.server.tools import Toolbox, ToolFormat
+from foredraft.tools import Toolbox, ToolFormat
 
 HEADER = struct.Struct("<Q")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from foredraft.markers import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Thinking
-from foredraft.server.tools import Toolbox, ToolFormat
+from foredraft.tools import Toolbox, ToolFormat
 
 _FUNCTION_OPEN, _FUNCTION_CLOSE = "<function=", "</function>"
 _PARAMETER_OPEN, _PARAMETER_CLOSE = "<parameter=", "</parameter>"

@@ -19,8 +19,8 @@ from foredraft.sampling.guide import Guide, Lexicon
 from foredraft.server import grammars
 from foredraft.server.errors import ApiError, naming
 from foredraft.server.messages import Accepted, Chat, Detokenize, Generate, Task, Tokenize
-from foredraft.server.tools import ToolFormat, in_plain_turns, knows_tools, one_call_per_turn
 from foredraft.timeline import Timeline
+from foredraft.tools import ToolFormat, for_template, knows_tools
 
 _log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Preparer:
         return [prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt) for prompt in task.prompts]
 
     def _encode_chat(self, chat: Chat) -> EncodedPrompt:
-        messages, template = chat.messages, self._tokenizer.template_source
+        template = self._tokenizer.template_source
         with naming("chat_template_kwargs"):
             self._tokenizer.check_template_variables(chat.variables)
         options = dict(chat.variables)
@@ -121,16 +121,12 @@ class Preparer:
             if "reasoning_effort" not in template:
                 raise ApiError("this model has no levels; use none, or thinking_token_budget", "reasoning_effort")
             options["reasoning_effort"] = chat.reasoning_effort
-        if self._tool_format is ToolFormat.LLAMA:
-            messages = one_call_per_turn(messages)
-        if not knows_tools(template):
-            messages = in_plain_turns(messages, chat.toolbox)
-        elif chat.toolbox:
+        if chat.toolbox and knows_tools(template):
             options["tools"] = [{"type": "function", "function": function} for function in chat.toolbox.functions]
         with naming("messages"):
             return encode_conversation(
                 self._engine,
-                messages,
+                for_template(chat.messages, template, chat.toolbox),
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 **options,

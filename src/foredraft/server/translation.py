@@ -3,10 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
-
-from pydantic_core import from_json
 
 from foredraft.config import flag
 from foredraft.conversation import Dialogue
@@ -15,7 +12,7 @@ from foredraft.server import schema
 from foredraft.server.errors import ApiError
 from foredraft.server.messages import Chat, Generate, OutputFormat, Tokenize
 from foredraft.server.settings import ServerConfig
-from foredraft.server.tools import Toolbox
+from foredraft.tools import Toolbox, with_parsed_calls
 
 _COPIED = {"temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "stop_token_ids", "ignore_eos", "speculate"}
 _COPIED |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
@@ -172,24 +169,10 @@ def _turn(message: schema.Message, param: str) -> dict[str, Any]:
     """As chat templates expect it."""
     if message.content is None and message.role != "assistant":
         raise ApiError("it is required", f"{param}.content")
-    turn = message.model_dump(include={"role", "content", "name", "tool_call_id"}, exclude_none=True)
+    turn = message.model_dump(include={"role", "content", "name", "tool_call_id", "tool_calls"}, exclude_none=True)
     turn["content"] = turn.get("content") or message.refusal or ""
     if isinstance(turn["content"], list):
         turn["content"] = [{"type": "text", "text": p["refusal"]} if "refusal" in p else p for p in turn["content"]]
-    if message.role == "developer":
-        turn["role"] = "system"
     if reasoning := message.reasoning_content or message.reasoning:
         turn["reasoning_content"] = reasoning
-    if message.tool_calls:
-        turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-        for call in turn["tool_calls"]:
-            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
-    return turn
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    """Templates want an object, and another model may have written anything."""
-    with suppress(ValueError):
-        if isinstance(value := from_json(text or "{}") or {}, dict):
-            return value
-    return {"arguments": text}
+    return with_parsed_calls(turn)

@@ -4,10 +4,14 @@ import json
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from pydantic_core import from_json
+
+from foredraft.errors import PromptError
 from foredraft.markers import CALL_CLOSE, CALL_OPEN
 
 Message = dict[str, Any]
@@ -39,7 +43,43 @@ def knows_tools(template: str) -> bool:
     return CALL_OPEN in template or re.search(r"ipython|python_tag", template) is not None
 
 
-def in_plain_turns(messages: Sequence[Message], toolbox: Toolbox | None) -> list[Message]:
+def for_template(messages: Sequence[Message], template: str, toolbox: Toolbox | None = None) -> Sequence[Message]:
+    """The turns in a shape of which `template` loses nothing."""
+    if ToolFormat.of(template) is ToolFormat.LLAMA:
+        return one_call_per_turn(messages)
+    return messages if knows_tools(template) else _in_plain_turns(messages, toolbox)
+
+
+def with_parsed_calls(message: Mapping[str, Any]) -> Message:
+    """A turn from the API or its logs, as chat templates expect it."""
+    turn = {key: value for key, value in message.items() if key != "tool_calls"}
+    if turn["role"] == "developer":
+        turn["role"] = "system"
+    if calls := message.get("tool_calls"):
+        turn["tool_calls"] = [_parsed_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    return turn
+
+
+def _parsed_call(call: object) -> Message:
+    """Some data sets leave out the wrapper around the function."""
+    if isinstance(call, Mapping):
+        match call.get("function") or call:
+            case {"name": str(name), **others}:
+                function = {"name": name, "arguments": _arguments(others.get("arguments"))}
+                return {"id": call.get("id"), "type": "function", "function": function}
+    raise PromptError('each of "tool_calls" must be {"function": {"name": ..., "arguments": ...}}')
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    """Templates want an object, and another model may have written anything."""
+    value = given
+    if isinstance(given, str) and given:
+        with suppress(ValueError):
+            value = from_json(given)
+    return value if isinstance(value, dict) else {"arguments": given} if value else {}
+
+
+def _in_plain_turns(messages: Sequence[Message], toolbox: Toolbox | None) -> list[Message]:
     """For a template that would drop them: the tools, calls and results as text, in Qwen's format."""
     turns = []
     for message in messages:
@@ -72,10 +112,10 @@ def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
     """Llama's templates take no more. Each call is then followed by its own result; a stray result takes the first."""
     turns: list[Message] = []
     unanswered = OrderedDict[int, Message]()  # by the call's place in its message
-    places_by_id = defaultdict[str | None, list[int]](list)  # the last first
+    places_by_id = defaultdict[str, list[int]](list)  # the last first; a file's id may be of any type
     for message in messages:
         if message["role"] == "tool" and unanswered:
-            places = places_by_id[message.get("tool_call_id")]
+            places = places_by_id[repr(message.get("tool_call_id"))]
             while places and places[-1] not in unanswered:
                 places.pop()
             turns += [unanswered.pop(places[-1] if places else next(iter(unanswered))), message]
@@ -85,6 +125,6 @@ def one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
             unanswered = OrderedDict(enumerate(message | {"tool_calls": [call]} for call in calls))
             places_by_id.clear()
             for place in reversed(unanswered):
-                places_by_id[calls[place]["id"]].append(place)
+                places_by_id[repr(calls[place]["id"])].append(place)
             turns += [] if unanswered else [message]
     return [*turns, *unanswered.values()]
