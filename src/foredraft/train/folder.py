@@ -17,7 +17,8 @@ from foredraft.prompt_files import Prompt
 RUN_FORMAT_VERSION = 2
 
 _PIECES, _PIECE_BYTES = 512, 64  # of each file of weights
-_UNFINISHED = re.compile(r"\.([\w-]+\.(safetensors|pt)|(config|run)\.json|README\.md)\.partial")
+_UNFINISHED = re.compile(r"\.(mask_embedding\.pt|(config|run)\.json|README\.md)\.partial")
+_UNFINISHED_TENSORS = re.compile(r"\.(model|start|progress|(replies|held-out)-\d+)\.safetensors\.partial")
 _SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
 
 
@@ -84,11 +85,13 @@ class RunFolder:
         """
         for folder in (self.out, self.state):
             times = {path: path.stat().st_mtime_ns for path in folder.glob(".*") if path.is_file()}
-            for unfinished in [path for path in times if _UNFINISHED.fullmatch(path.name)]:
-                for path, time in times.items():
-                    if _SAFETENSORS_TEMPORARY.fullmatch(path.name) and time >= times[unfinished]:
-                        path.unlink(missing_ok=True)
-                unfinished.unlink()
+            saves = {path: time for path, time in times.items() if _UNFINISHED_TENSORS.fullmatch(path.name)}
+            for path, time in times.items():
+                is_temporary = _SAFETENSORS_TEMPORARY.fullmatch(path.name) and saves and time >= min(saves.values())
+                if is_temporary or _UNFINISHED.fullmatch(path.name):
+                    path.unlink()
+            for path in saves:  # last, as they tell the others apart
+                path.unlink()
 
     def _check_record(self) -> None:
         try:
