@@ -1,9 +1,10 @@
-"""Tool calls in a prompt file reach the model whole, whatever its template knows of them."""
+"""Tool calls in a prompt file or in `LLM.chat` reach the model whole, whatever its template knows of them."""
 
 import json
 
 import pytest
 
+from foredraft import LLM, SamplingParams
 from foredraft.engine.prompts import encode_prompts
 from foredraft.errors import PromptError
 from foredraft.prompt_files import read_prompts
@@ -11,8 +12,9 @@ from foredraft.tools import with_parsed_calls
 from tests.support import scripted
 from tests.support.engines import engine_with, loaded_target
 
+PLAIN = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
 LOG = [
-    {"role": "developer", "content": "s", "tool_calls": None},
+    {"role": "Developer", "content": "s", "tool_calls": None},
     {"role": "assistant", "tool_calls": [{"id": [1], "function": {"name": "f", "arguments": '{"city": "A"}'}}]},
     {"role": "tool", "tool_call_id": [1], "content": "a"},
     {"role": "assistant", "content": None, "tool_calls": [{"name": "g", "arguments": {"city": c}} for c in "BC"]},
@@ -41,8 +43,7 @@ def as_text(name, city):
     ],
 )
 def test_a_logged_conversation_keeps_its_calls(tmp_path, marker, expected):
-    plain = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>"
-    template = scripted.TEMPLATE.replace("<tool_call>", marker) if marker else plain
+    template = scripted.TEMPLATE.replace("<tool_call>", marker) if marker else PLAIN
     engine = engine_with(loaded_target(scripted.save(tmp_path / "model", template)))
     (path := tmp_path / "log.jsonl").write_text(json.dumps({"messages": LOG}))
     [prompt] = encode_prompts(engine, read_prompts(path))
@@ -62,3 +63,37 @@ def test_arguments_become_an_object(given, parsed):
 def test_a_call_without_a_name_is_refused(calls):
     with pytest.raises(PromptError, match='each of "tool_calls" must be'):
         with_parsed_calls({"role": "assistant", "tool_calls": calls})
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [{"name": "f", "parameters": {"a": 1}}],
+        [{"name": "f", "args": {"a": 1}, "arguments": None}],
+        [{"type": "custom", "custom": {"name": "f", "input": '{"a": 1}'}}],
+        '[{"function": {"name": "f", "arguments": {"a": 1}}}]',
+    ],
+)
+def test_calls_are_read_as_other_programs_log_them(calls):
+    [call] = with_parsed_calls({"role": "assistant", "tool_calls": calls})["tool_calls"]
+    assert call["function"] == {"name": "f", "arguments": {"a": 1}}
+
+
+def test_a_quoted_empty_list_is_no_call():
+    assert with_parsed_calls({"role": "assistant", "tool_calls": "[]"}) == {"role": "assistant"}
+
+
+def test_half_a_character_in_a_call_is_an_error_of_its_line(tmp_path):
+    engine = engine_with(loaded_target(scripted.save(tmp_path / "model", PLAIN)))
+    messages = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"q": "\ud83d"}'}]}, LOG[-1]]
+    (path := tmp_path / "log.jsonl").write_text(json.dumps({"messages": messages}))
+    with pytest.raises(PromptError, match=r"line 1.*Unicode"):
+        encode_prompts(engine, read_prompts(path))
+
+
+def test_python_gives_the_model_the_calls_too(tmp_path):
+    called = {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"city": "A"}}]}
+    spelled = {"role": "assistant", "content": as_text("f", "A")}
+    with LLM(str(scripted.save(tmp_path / "model", PLAIN)), drafter="none") as llm:
+        first, second = (llm.chat([turn, LOG[-1]], SamplingParams(max_tokens=1)) for turn in (called, spelled))
+    assert first.prompt_tokens == second.prompt_tokens

@@ -17,7 +17,7 @@ from foredraft.config import (
 from foredraft.conversation import Conversation
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
-from foredraft.engine.prompts import EncodedPrompt, encode_conversation, encode_raw
+from foredraft.engine.prompts import EncodedPrompt, encode_as_served, encode_raw
 from foredraft.engine.reply import Reply
 from foredraft.errors import ForedraftError, OptionError, PromptError, blaming
 from foredraft.request import Completion, Delta, SamplingParams
@@ -111,7 +111,7 @@ class LLM:
     def chat(self, messages: Conversation, params: SamplingParams | None = None) -> Completion:
         """The assistant's next turn. A message's content is a string, or a list of text and image parts."""
         with self._open() as engine:
-            request = encode_conversation(engine, messages), _checked(engine, params)
+            request = encode_as_served(engine, messages), _checked(engine, params)
         return self._complete([request])[0]
 
     def stream(
@@ -125,7 +125,7 @@ class LLM:
             if isinstance(messages, Mapping) or (
                 isinstance(messages, Sequence) and any(isinstance(m, Mapping) for m in messages)
             ):
-                prompt = encode_conversation(engine, cast(Conversation, messages))
+                prompt = encode_as_served(engine, cast(Conversation, messages))
             else:
                 prompt = encode_raw(engine, cast(Prompt, messages))
             return self._deltas(prompt, _checked(engine, params))

@@ -16,6 +16,8 @@ from foredraft.markers import CALL_CLOSE, CALL_OPEN
 
 Message = dict[str, Any]
 
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's, a custom tool's
+
 
 class ToolFormat(Enum):
     QWEN = auto()  # between markers, as JSON or, since Qwen3.5, as nested tags
@@ -53,9 +55,9 @@ def for_template(messages: Sequence[Message], template: str, toolbox: Toolbox | 
 def with_parsed_calls(message: Mapping[str, Any]) -> Message:
     """A turn from the API or its logs, as chat templates expect it."""
     turn = {key: value for key, value in message.items() if key != "tool_calls"}
-    if turn["role"] == "developer":
+    if turn["role"].strip().lower() == "developer":
         turn["role"] = "system"
-    if calls := message.get("tool_calls"):
+    if calls := _unquoted(message.get("tool_calls")):
         turn["tool_calls"] = [_parsed_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return turn
 
@@ -63,20 +65,26 @@ def with_parsed_calls(message: Mapping[str, Any]) -> Message:
 def _parsed_call(call: object) -> Message:
     """Some data sets leave out the wrapper around the function."""
     if isinstance(call, Mapping):
-        match call.get("function") or call:
+        match call.get("function") or call.get("custom") or call:
             case {"name": str(name), **others}:
-                function = {"name": name, "arguments": _arguments(others.get("arguments"))}
+                given = next(filter(None, map(others.get, _ARGUMENT_KEYS)), None)
+                function = {"name": name, "arguments": _arguments(given)}
                 return {"id": call.get("id"), "type": "function", "function": function}
     raise PromptError('each of "tool_calls" must be {"function": {"name": ..., "arguments": ...}}')
 
 
 def _arguments(given: object) -> dict[str, Any]:
     """Templates want an object, and another model may have written anything."""
-    value = given
-    if isinstance(given, str) and given:
-        with suppress(ValueError):
-            value = from_json(given)
+    value = _unquoted(given)
     return value if isinstance(value, dict) else {"arguments": given} if value else {}
+
+
+def _unquoted(value: object) -> object:
+    """What a string of JSON holds. Anything else stays as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, TypeError):  # the latter is for half of a surrogate pair
+            return from_json(value)
+    return value
 
 
 def _in_plain_turns(messages: Sequence[Message], toolbox: Toolbox | None) -> list[Message]:

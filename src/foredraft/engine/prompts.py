@@ -31,11 +31,13 @@ def encode_prompts(engine: Engine, prompts: Iterable[Prompt], *, raw: bool = Fal
     encoded = []
     for prompt in prompts:
         with blaming(prompt.origin):
-            encoded.append(encode_raw(engine, prompt.raw_text) if raw else _encode_as_served(engine, prompt.messages))
+            encoded.append(encode_raw(engine, prompt.raw_text) if raw else encode_as_served(engine, prompt.messages))
     return encoded
 
 
-def _encode_as_served(engine: Engine, messages: Conversation) -> EncodedPrompt:
+def encode_as_served(engine: Engine, messages: Conversation) -> EncodedPrompt:
+    """With tool calls and results in a shape of which the template loses nothing."""
+    Dialogue.of(messages)  # so that an error counts the messages as they were given
     turns = [with_parsed_calls(message) for message in messages]
     return encode_conversation(engine, for_template(turns, engine.tokenizer.template_source))
 
