@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 import schemathesis
-from hypothesis import given, settings
+from hypothesis import given, settings, strategies
 
 from tests.support import vision
 
@@ -178,18 +178,27 @@ def test_unknown_routes_answer_in_the_same_shape(reciter):
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_schemathesis_finds_no_server_error(reciter, mode):
     api, statuses = schemathesis.openapi.from_dict(reciter.http.get("/openapi.json").json()), Counter()
+    plain_bodies = {"/v1/chat/completions": HI, "/v1/completions": {"prompt": "Hi"}}
+
+    def send(case):
+        status = case.call(base_url=reciter.url, headers={"Authorization": f"Bearer {reciter.api_key}"}).status_code
+        statuses[status] += 1
+        assert status < 500
+
     for operation in (result.ok() for result in api.get_all_operations()):
 
         @settings(max_examples=25)
-        @given(operation.as_strategy(generation_mode=mode))
-        def check(case):
+        @given(operation.as_strategy(generation_mode=mode), strategies.data())
+        def check(case, data):
             if isinstance(case.body, dict):  # or most requests would end at a 404, or else run for minutes
                 case.body.pop("model", None)
                 case.body.pop("max_completion_tokens", None)
                 case.body |= {"max_tokens": 3} if "completions" in case.path else {}
-            status = case.call(base_url=reciter.url, headers={"Authorization": f"Bearer {reciter.api_key}"}).status_code
-            statuses[status] += 1
-            assert status < 500
+            send(case)
+            if case.path in plain_bodies and isinstance(case.body, dict):  # among many fields, one is nearly always bad
+                field = data.draw(strategies.sampled_from(list(case.body)))
+                case.body = plain_bodies[case.path] | {"max_tokens": 3, field: case.body[field]}
+                send(case)
 
         if mode is schemathesis.GenerationMode.POSITIVE or operation.method == "post":
             check()
