@@ -56,7 +56,15 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 with replacing(pathlib.Path(sys.argv[1])) as temporary:
     safetensors.numpy.save_file({"a": numpy.zeros(1000)}, temporary)
 """
-    for users in (".gitignore", ".tmp_notes", ".tmp.jsonl", ".tmpconfig", ".data.zip.partial", ".backup.pt.partial"):
+    for users in (
+        ".gitignore",
+        ".tmp_notes",
+        ".tmp.jsonl",
+        ".tmpconfig",
+        ".tmpbackup",
+        ".data.zip.partial",
+        ".backup.pt.partial",
+    ):
         (tmp_path / users).touch()
         os.utime(tmp_path / users, (0, 0) if users == ".tmpconfig" else (2**32, 2**32))
     before, saved = set(tmp_path.rglob("*")), tmp_path / f"{name}.safetensors"

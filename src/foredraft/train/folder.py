@@ -17,6 +17,7 @@ from foredraft.prompt_files import Prompt
 RUN_FORMAT_VERSION = 2
 
 _PIECES, _PIECE_BYTES = 512, 64  # of each file of weights
+_LONGEST_SAVE_NS = 120 * 10**9
 _UNFINISHED = re.compile(r"\.(mask_embedding\.pt|(config|run)\.json|README\.md)\.partial")
 _UNFINISHED_TENSORS = re.compile(r"\.(model|start|progress|(replies|held-out)-\d+)\.safetensors\.partial")
 _SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
@@ -81,14 +82,14 @@ class RunFolder:
     def _remove_litter(self) -> None:
         """What a kill during a save leaves. safetensors writes under a random name of its own before it renames.
 
-        Such a name is taken for ours only if it is no older than the unfinished save beside it.
+        Such a name is taken for ours only if it was last written during an unfinished save beside it.
         """
         for folder in (self.out, self.state):
             times = {path: path.stat().st_mtime_ns for path in folder.glob(".*") if path.is_file()}
             saves = {path: time for path, time in times.items() if _UNFINISHED_TENSORS.fullmatch(path.name)}
             for path, time in times.items():
-                is_temporary = _SAFETENSORS_TEMPORARY.fullmatch(path.name) and saves and time >= min(saves.values())
-                if is_temporary or _UNFINISHED.fullmatch(path.name):
+                in_a_save = any(0 <= time - begun < _LONGEST_SAVE_NS for begun in saves.values())
+                if _UNFINISHED.fullmatch(path.name) or (in_a_save and _SAFETENSORS_TEMPORARY.fullmatch(path.name)):
                     path.unlink()
             for path in saves:  # last, as they tell the others apart
                 path.unlink()
