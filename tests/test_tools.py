@@ -1,6 +1,8 @@
 """Tool calls in a prompt file or in `LLM.chat` reach the model whole, whatever its template knows of them."""
 
+import datetime
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +19,11 @@ LOG = [
     {"role": "Developer", "content": "s", "tool_calls": None},
     {"role": "assistant", "tool_calls": [{"id": [1], "function": {"name": "f", "arguments": '{"city": "A"}'}}]},
     {"role": "tool", "tool_call_id": [1], "content": "a"},
-    {"role": "assistant", "content": None, "tool_calls": [{"name": "g", "arguments": {"city": c}} for c in "BC"]},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": json.dumps([{"name": "g", "args": {"city": c}} for c in "BC"]),
+    },
     {"role": "tool", "content": "b"},
 ]
 
@@ -72,6 +78,7 @@ def test_a_call_without_a_name_is_refused(calls):
         [{"name": "f", "args": {"a": 1}, "arguments": None}],
         [{"type": "custom", "custom": {"name": "f", "input": '{"a": 1}'}}],
         '[{"function": {"name": "f", "arguments": {"a": 1}}}]',
+        (SimpleNamespace(function=SimpleNamespace(name="f", arguments='{"a": 1}')),),
     ],
 )
 def test_calls_are_read_as_other_programs_log_them(calls):
@@ -92,8 +99,9 @@ def test_half_a_character_in_a_call_is_an_error_of_its_line(tmp_path):
 
 
 def test_python_gives_the_model_the_calls_too(tmp_path):
-    called = {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"city": "A"}}]}
-    spelled = {"role": "assistant", "content": as_text("f", "A")}
+    day = datetime.date(2000, 1, 2)
+    called = {"role": "Assistant", "content": None, "tool_calls": [{"name": "f", "arguments": {"city": day}}]}
+    spelled = {"role": "assistant", "content": as_text("f", day)}
     with LLM(str(scripted.save(tmp_path / "model", PLAIN)), drafter="none") as llm:
         first, second = (llm.chat([turn, LOG[-1]], SamplingParams(max_tokens=1)) for turn in (called, spelled))
     assert first.prompt_tokens == second.prompt_tokens

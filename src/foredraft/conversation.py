@@ -73,6 +73,21 @@ class Dialogue:
         return {"type": "image"}
 
 
+def tidied(message: Any) -> Any:
+    """A message as logs have it, made fit for `Dialogue.of`, which refuses what is no message.
+
+    A template would take "User" for a role of its own. Other names stay, since some templates have more roles.
+    """
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return message
+    turn = dict(message)
+    if (role := turn["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
+        turn["role"] = role
+    if role == "assistant" and turn.get("tool_calls") and turn.get("content") is None:
+        turn["content"] = ""
+    return turn
+
+
 def refuse_stray_images(fields: Mapping[Any, object], where: str) -> None:
     """Other programs and data sets keep pictures beside the text, where they would go unseen."""
     for key in ("image", "images", "image_url"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foredraft.conversation import Conversation, Dialogue, refuse_stray_images
+from foredraft.conversation import Conversation, Dialogue, refuse_stray_images, tidied
 from foredraft.errors import EmptyPromptError, PromptError, blaming
 from foredraft.json_records import json_records
 from foredraft.text_files import numbered_lines, read_chunks
@@ -109,7 +109,7 @@ def _prompt_of(record: object, index: int, origin: str) -> Prompt:
     if messages == []:
         raise EmptyPromptError(f'"{kind}" is empty; give it one or more messages, or remove the record')
     if isinstance(messages, list):
-        messages = [_with_content(_with_usual_role(message)) for message in messages]
+        messages = [tidied(message) for message in messages]
         messages = _with_system(_unanswered(messages), _text(record, "system"))
     asked = Dialogue.of(messages).as_parts()[-1]
     if asked["role"] == "user" and all(
@@ -139,22 +139,6 @@ def _sharegpt_messages(turns: object) -> list[Any]:
             case _:
                 raise PromptError(f'turn {number} of "conversations" needs a "from" and a "value"')
     return messages
-
-
-def _with_usual_role(message: object) -> object:
-    """A template would take "User" for a role of its own. Other names stay, since some templates have more roles."""
-    match message:
-        case {"role": str(role), **others} if role.strip().lower() in ("system", "user", "assistant", "tool"):
-            return {"role": role.strip().lower(), **others}
-    return message
-
-
-def _with_content(message: object) -> object:
-    """In OpenAI's logs, an answer that only calls tools has none."""
-    match message:
-        case {"role": "assistant", "tool_calls": [_, *_] as calls, **others} if others.get("content") is None:
-            return {"role": "assistant", "tool_calls": calls, **others, "content": ""}
-    return message
 
 
 def _unanswered(messages: list[Any]) -> list[Any]:

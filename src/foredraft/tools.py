@@ -58,19 +58,22 @@ def with_parsed_calls(message: Mapping[str, Any]) -> Message:
     if turn["role"].strip().lower() == "developer":
         turn["role"] = "system"
     if calls := _unquoted(message.get("tool_calls")):
-        turn["tool_calls"] = [_parsed_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        turn["tool_calls"] = [_parsed_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
     return turn
 
 
 def _parsed_call(call: object) -> Message:
     """Some data sets leave out the wrapper around the function."""
-    if isinstance(call, Mapping):
-        match call.get("function") or call.get("custom") or call:
-            case {"name": str(name), **others}:
-                given = next(filter(None, map(others.get, _ARGUMENT_KEYS)), None)
-                function = {"name": name, "arguments": _arguments(given)}
-                return {"id": call.get("id"), "type": "function", "function": function}
-    raise PromptError('each of "tool_calls" must be {"function": {"name": ..., "arguments": ...}}')
+    function = _field(call, "function") or _field(call, "custom") or call
+    if not isinstance(name := _field(function, "name"), str):
+        raise PromptError('each of "tool_calls" must be {"function": {"name": ..., "arguments": ...}}')
+    given = next(filter(None, (_field(function, key) for key in _ARGUMENT_KEYS)), None)
+    return {"id": _field(call, "id"), "type": "function", "function": {"name": name, "arguments": _arguments(given)}}
+
+
+def _field(holder: object, key: str) -> object:
+    """In Python, a call may be an object, as OpenAI's client gives it."""
+    return holder.get(key) if isinstance(holder, Mapping) else getattr(holder, key, None)
 
 
 def _arguments(given: object) -> dict[str, Any]:
@@ -95,7 +98,7 @@ def _in_plain_turns(messages: Sequence[Message], toolbox: Toolbox | None) -> lis
         if role == "tool":
             role, before, after = "user", "<tool_response>\n", "\n</tool_response>"
         for call in message.get("tool_calls", ()):
-            after += f"\n{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"
+            after += f"\n{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False, default=str)}\n{CALL_CLOSE}"
         turns.append(_surrounded(message | {"role": role}, before, after))
     if toolbox:
         listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in toolbox.functions)

@@ -2,13 +2,13 @@
 
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from foredraft.conversation import Conversation, Dialogue
+from foredraft.conversation import Conversation, Dialogue, tidied
 from foredraft.engine.core import Engine
 from foredraft.errors import CheckpointError, PromptError, blaming
 from foredraft.models.vision.tower import VisionTower
@@ -37,6 +37,8 @@ def encode_prompts(engine: Engine, prompts: Iterable[Prompt], *, raw: bool = Fal
 
 def encode_as_served(engine: Engine, messages: Conversation) -> EncodedPrompt:
     """With tool calls and results in a shape of which the template loses nothing."""
+    if isinstance(messages, Sequence) and not isinstance(messages, str):
+        messages = [tidied(message) for message in messages]
     Dialogue.of(messages)  # so that an error counts the messages as they were given
     turns = [with_parsed_calls(message) for message in messages]
     return encode_conversation(engine, for_template(turns, engine.tokenizer.template_source))
