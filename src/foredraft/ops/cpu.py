@@ -154,8 +154,8 @@ class CpuOps:
         return out
 
     def rounded_matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        if not self._kernels.has_rounded_product:
-            return self.matmul(left, right)
+        if not self._kernels.has_rounded_product:  # PyTorch's product is MKL's, which beats ours on Intel alone
+            return left.detach() @ right.detach() if _native.made_by_intel() else self.matmul(left, right)
         out = torch.empty(len(left), right.shape[1], dtype=torch.float32)
         self._kernels.rounded_product(*_as_it_lies(left), *_as_it_lies(right.T), out.numpy())
         return out

@@ -229,7 +229,7 @@ class Ops(Protocol):
         """The product of two float32 matrices that are used only once, as a trainer's are."""
 
     def rounded_matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        """`matmul`, faster where 16-bit integers are.
+        """`matmul`, by the fastest way that the processor has, which may be through 16-bit integers.
 
         Each number may be off by 2e-5 of the length of its row on the left, or its column on the right. So neither
         should hold numbers that dwarf the ones that count. A length below 1e-15 may count as 0, and above 1e19 as NaN.
