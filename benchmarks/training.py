@@ -1,6 +1,7 @@
-"""The trainer's speed, and drafter designs of at most 32 MB. Both learn from the stored replies of a run in RUN.
+"""The trainer's speed, its drafter's calibration, and designs of at most 32 MB, on the stored replies of a run in RUN.
 
 python -m benchmarks.training speed RUN
+python -m benchmarks.training calibration RUN
 python -m benchmarks.training designs RUN OUT [--seconds 240]
 python -m benchmarks.training race RUN OUT [--seconds 90]
 """
@@ -26,11 +27,12 @@ from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design, taps_for
 from foredraft.train.learning import Learner
 from foredraft.train.optimizer import Soap
-from foredraft.train.parameters import Parameters
+from foredraft.train.parameters import Parameters, Start
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 from foredraft.train.recipe import Recipe
-from foredraft.train.samples import SampleStore, read_note
+from foredraft.train.samples import SampleStore, load_groups, read_note
 from foredraft.train.speed import measure_speeds
+from foredraft.train.student import guess
 
 DESIGNS = {
     "default": (Recipe(), torch.int8),
@@ -40,6 +42,7 @@ DESIGNS = {
     "bf16": (Recipe(rank=32, max_draft_vocab_size=4096, attention_ratio=0.53, mlp_ratio=0.6), torch.bfloat16),
 }
 DRAFT_TOKENS = 5
+CALIBRATION_BINS = 5
 SQUARE_SIZE = 1536
 
 
@@ -53,14 +56,24 @@ class Bench:
         stored = Design(**json.loads(read_note(state / "start.safetensors")))
         if stored.taps != taps_for(self.target.spec) or not self.held_out:
             raise SystemExit(f"{run} must hold a run with held-out replies, and with the taps of a new drafter")
-        self._mask_token = stored.keys["mask_token_id"]
+        self._state, self._stored = state, stored
         keep_heap()
 
     def begin(self, recipe: Recipe, ops: TrainingOps) -> tuple[Design, Parameters]:
-        design = Design.new(recipe.method, self.target.spec, recipe, self._mask_token)
+        design = Design.new(recipe.method, self.target.spec, recipe, self._stored.keys["mask_token_id"])
         spec = design.spec(self.target.spec)
         return design, Parameters(
             self.target, spec, ops, *initial.begin(self.target, spec, recipe, self.learned, {}, None)
+        )
+
+    def trained(self) -> Parameters:
+        start, progress = (load_groups(self._state / f"{name}.safetensors")[0] for name in ("start", "progress"))
+        return Parameters(
+            self.target,
+            self._stored.spec(self.target.spec),
+            TrainingOps.fastest(self.target.ops, HOST),
+            Start(start["bases"], start["scales"], **start["ids"]),
+            progress["values"],
         )
 
 
@@ -109,6 +122,27 @@ def speed(bench: Bench, turns: int = 6) -> None:
         )
 
 
+@torch.no_grad()
+def calibration(bench: Bench) -> None:
+    """How often the best guess is right, by the probability given to it, where the guesses before it were right."""
+    parameters, chances, hits = bench.trained(), [], []
+    columns = parameters.start.token_ids
+    for sample in bench.held_out:
+        for anchors in torch.tensor(sample.anchors).split(64):
+            batch = [examples.Example(sample, anchors, DRAFT_TOKENS, parameters.window)]
+            slots = examples.Slots(batch)
+            guesses = guess(parameters, batch, slots, columns)
+            right = (columns[guesses.best_columns()] == slots.labels).view(DRAFT_TOKENS, -1)
+            reached = torch.cat([torch.ones_like(right[:1]), right[:-1]]).cumprod(0).flatten().bool() & slots.labelled
+            scores = guesses.logits if guesses.scores is None else guesses.scores
+            chances.append(scores.float().softmax(1).amax(1)[reached])
+            hits.append(right.flatten()[reached].float())
+    chance, hit = torch.cat(chances), torch.cat(hits)
+    bins = (chance * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
+    for inside in (bins == number for number in bins.unique()):
+        print(f"{inside.sum():,} guesses: probability {chance[inside].mean():.2f}, right {hit[inside].mean():.2f}")
+
+
 def designs(bench: Bench, out: Path, seconds: float) -> None:
     print(f"{sum(len(sample.anchors) for sample in bench.learned):,} tokens of replies")
     for name, (recipe, dtype) in DESIGNS.items():
@@ -137,7 +171,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("speed").add_argument("run", type=Path)
+    measures = {"speed": speed, "calibration": calibration}
+    for name in measures:
+        commands.add_parser(name).add_argument("run", type=Path)
     for name, seconds in {"designs": 240, "race": 90}.items():
         command = commands.add_parser(name)
         command.add_argument("run", type=Path)
@@ -146,8 +182,8 @@ def main() -> None:
     args = parser.parse_args()
     bench = Bench(args.run, args.threads)
     print(f"{processor_name()}, {torch.get_num_threads()} threads")
-    if args.command == "speed":
-        speed(bench)
+    if args.command in measures:
+        measures[args.command](bench)
     else:
         {"designs": designs, "race": race}[args.command](bench, args.out, args.seconds)
 
