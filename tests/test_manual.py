@@ -93,7 +93,8 @@ def home(tmp_path_factory):
     shutil.copy(ROOT / "tests/data/pictures/cat.jpg", folder)
     (folder / "question.txt").write_text("Why is the sky blue?\n")
     (records,) = (block.text for block in BLOCKS if (block.page, block.language) == ("formats", "json"))
-    (folder / "questions.jsonl").write_text(records)
+    for name in ("questions.jsonl", "train-gsm8k.jsonl"):
+        (folder / name).write_text(records)
     return folder
 
 
