@@ -38,7 +38,7 @@ class CountingClock:
 @pytest.fixture(scope="module")
 def counted_time():
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("learning", "replies"):
+        for module in ("blending", "learning", "replies"):
             patch.setattr(f"foredraft.train.{module}.time", CountingClock())
         patch.setattr("foredraft.train.run.time", SimpleNamespace(monotonic=lambda: 0))
         yield

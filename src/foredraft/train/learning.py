@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from foredraft.errors import TrainingError
-from foredraft.train import evaluation, examples, objective
+from foredraft.train import blending, evaluation, examples, objective
 from foredraft.train.optimizer import Soap
 from foredraft.train.parameters import Parameters
 from foredraft.train.recipe import Recipe
@@ -21,6 +21,7 @@ _WARM_UP_STEPS = 4
 _DECAY_SHARE = 0.8  # of the time, at its end, over which the rates fall to zero
 _MEASUREMENTS = 8
 _MEASURING_SHARE = 0.03  # of the time
+_BLENDING_SHARE = 0.04
 
 
 @dataclass
@@ -31,15 +32,17 @@ class Progress:
     loss: float = 0.0  # a running mean
     measured: list[tuple[float, float]] = field(default_factory=list)  # seconds of learning, and accept length
     finished_in: float = 0.0  # the seconds that the whole run was given, once its learning has ended
+    kept_share: float = 1.0  # of the change since the start, in the drafter that is exported
 
 
 class Learner:
-    def __init__(self, parameters: Parameters, recipe: Recipe, path: Path) -> None:
-        """Goes on from the checkpoint at `path`, if there is one."""
+    def __init__(self, parameters: Parameters, recipe: Recipe, path: Path, blend_with: Path | None = None) -> None:
+        """Goes on from the checkpoint at `path`, if there is one. `blend_with` is the start of a run with `--init`."""
         self.parameters = parameters
         self.progress = Progress()
         self._recipe = recipe
         self._path = path
+        self._blend_with = blend_with
         self._optimizer = Soap(parameters.values, recipe, parameters.ops)
         if path.exists():
             groups, note = load_groups(path)
@@ -64,6 +67,9 @@ class Learner:
         gives the seconds of the whole run there.
         """
         progress = self.progress
+        blending_seconds = total * _BLENDING_SHARE if self._blend_with and held_out else 0
+        total -= blending_seconds
+        until = min(until, total)
         started, saved_at, step_seconds = time.monotonic() - progress.seconds, progress.seconds, 0.0
         while not progress.steps or progress.seconds + step_seconds < until:
             self._step(samples, total)
@@ -77,10 +83,20 @@ class Learner:
             if progress.seconds >= saved_at + _CHECKPOINT_SECONDS:
                 saved_at = self._save()
             report()
+        if finishes and self._blend_with and held_out:
+            progress.kept_share = blending.best_share(
+                self.parameters, self._blend_with, held_out, self.draft_tokens, blending_seconds
+            )
+            progress.seconds = time.monotonic() - started
         if finishes:
             progress.finished_in = finishes
         if finishes or progress.seconds > saved_at:
             self._save()
+
+    def blend(self) -> None:
+        """Turn the parameters into those to export. The checkpoint keeps the learned ones, for a longer run."""
+        if self._blend_with:
+            blending.keep_share(self.parameters, self._blend_with, self.progress.kept_share)
 
     @property
     def draft_tokens(self) -> int:

@@ -82,6 +82,7 @@ class Run:
             self._writer.open(self._folder.state, self._room)
             learner = self._take_turns(times, report)
             report(1, "Measuring on held-out replies")
+            learner.blend()
             record = self._record(learner, times.measuring)
             self._config["foredraft"]["training"] = record
             export.write_drafter(job.out, learner.parameters, self._config, dtype)
@@ -171,9 +172,8 @@ class Run:
         groups, _ = load_groups(path)
         start = Start(groups["bases"], groups["scales"], **groups["ids"])
         parameters = Parameters(target, self._spec, self.ops, start, groups["values"])
-        return Learner(
-            parameters, self._job.recipe.for_blocks_of(self._spec.trained_tokens), self._folder.progress_path
-        )
+        recipe = self._job.recipe.for_blocks_of(self._spec.trained_tokens)
+        return Learner(parameters, recipe, self._folder.progress_path, blend_with=path if self._job.init else None)
 
     def _record(self, learner: Learner, seconds: float) -> dict[str, Any]:
         counts, progress = self._writer.counts, learner.progress
@@ -183,6 +183,7 @@ class Run:
             "replies": counts["replies"],
             "reply_tokens": counts["reply_tokens"],
             "steps": progress.steps,
+            "kept_share": progress.kept_share,
             "held_out_tokens": accepted.tokens.total(),
             "held_out_draft_tokens": learner.draft_tokens,
             "held_out_accept_length": accepted.accept_length and round(accepted.accept_length, 3),
@@ -198,6 +199,8 @@ class Run:
 
 def _describe(record: dict[str, Any]) -> list[str]:
     lines = ["Learned from {reply_tokens:,} tokens of {replies:,} replies, in {steps:,} steps.".format_map(record)]
+    if record["kept_share"] < 1:
+        lines.append(f"Kept {record['kept_share']:.0%} of the change from --init, which did best on held-out replies.")
     if accepted := record["held_out_accept_length"]:
         bands = record["held_out_accept_length_by_context"].items()
         lines.append(
