@@ -1,7 +1,8 @@
-"""The trainer's speed, its drafter's calibration, and designs of at most 32 MB, on the stored replies of a run in RUN.
+"""The trainer's speed, its drafter's calibration and blends, and designs of at most 32 MB, on the run in RUN.
 
 python -m benchmarks.training speed RUN
 python -m benchmarks.training calibration RUN
+python -m benchmarks.training blends RUN
 python -m benchmarks.training designs RUN OUT [--seconds 240]
 python -m benchmarks.training race RUN OUT [--seconds 90]
 """
@@ -22,15 +23,15 @@ from foredraft.engine.loading import load_target
 from foredraft.engine.prompts import encode_prompts
 from foredraft.memory import keep_heap
 from foredraft.ops.device import HOST
-from foredraft.train import evaluation, examples, export, initial, objective
+from foredraft.train import blending, evaluation, examples, export, initial, objective
 from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design, taps_for
-from foredraft.train.learning import Learner
+from foredraft.train.learning import Learner, Progress
 from foredraft.train.optimizer import Soap
 from foredraft.train.parameters import Parameters, Start
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 from foredraft.train.recipe import Recipe
-from foredraft.train.samples import SampleStore, load_groups, read_note
+from foredraft.train.samples import SampleStore, load_group, load_groups, read_note
 from foredraft.train.speed import measure_speeds
 from foredraft.train.student import guess
 
@@ -66,15 +67,22 @@ class Bench:
             self.target, spec, ops, *initial.begin(self.target, spec, recipe, self.learned, {}, None)
         )
 
-    def trained(self) -> Parameters:
-        start, progress = (load_groups(self._state / f"{name}.safetensors")[0] for name in ("start", "progress"))
-        return Parameters(
+    @property
+    def kept_share(self) -> float:
+        return Progress(**json.loads(read_note(self._state / "progress.safetensors"))).kept_share
+
+    def trained(self, kept_share: float) -> Parameters:
+        start_path = self._state / "start.safetensors"
+        start, _ = load_groups(start_path)
+        parameters = Parameters(
             self.target,
             self._stored.spec(self.target.spec),
             TrainingOps.fastest(self.target.ops, HOST),
             Start(start["bases"], start["scales"], **start["ids"]),
-            progress["values"],
+            load_group(self._state / "progress.safetensors", "values"),
         )
+        blending.keep_share(parameters, start_path, kept_share)
+        return parameters
 
 
 class CountedOps(TrainingOps):
@@ -125,10 +133,10 @@ def speed(bench: Bench, turns: int = 6) -> None:
 @torch.no_grad()
 def calibration(bench: Bench) -> None:
     """How often the best guess is right, by the probability given to it, where the guesses before it were right."""
-    parameters, chances, hits = bench.trained(), [], []
+    parameters, chances, hits = bench.trained(bench.kept_share), [], []
     columns = parameters.start.token_ids
     for sample in bench.held_out:
-        for anchors in torch.tensor(sample.anchors).split(64):
+        for anchors in evaluation.anchor_parts(sample):
             batch = [examples.Example(sample, anchors, DRAFT_TOKENS, parameters.window)]
             slots = examples.Slots(batch)
             guesses = guess(parameters, batch, slots, columns)
@@ -141,6 +149,13 @@ def calibration(bench: Bench) -> None:
     bins = (chance * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
     for inside in (bins == number for number in bins.unique()):
         print(f"{inside.sum():,} guesses: probability {chance[inside].mean():.2f}, right {hit[inside].mean():.2f}")
+
+
+def blends(bench: Bench) -> None:
+    """The run's start, what it exported, and all that it learned, on all held-out replies."""
+    for share in sorted({0, bench.kept_share, 1}):
+        accepted = evaluation.measure(bench.trained(share), bench.held_out, Recipe().max_draft_tokens)
+        print(f"{share:.0%} of the change: held-out accept length {accepted.accept_length:.3f}", flush=True)
 
 
 def designs(bench: Bench, out: Path, seconds: float) -> None:
@@ -171,7 +186,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int)
     commands = parser.add_subparsers(dest="command", required=True)
-    measures = {"speed": speed, "calibration": calibration}
+    measures = {"speed": speed, "calibration": calibration, "blends": blends}
     for name in measures:
         commands.add_parser(name).add_argument("run", type=Path)
     for name, seconds in {"designs": 240, "race": 90}.items():

@@ -2,21 +2,30 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from foredraft.train import blending, evaluation
+from foredraft.train import blending, evaluation, learning, replies
 from foredraft.train.prompt_pool import PromptPool
-from foredraft.train.samples import SampleStore, load_groups, save_groups
-from tests.support.training import PROMPTS, RECIPE, counted_time, parameters_of, train
+from foredraft.train.samples import SampleStore, load_groups, read_note, save_groups
+from tests.support.training import PROMPTS, counted_time, parameters_of, train
 
 __all__ = ["counted_time"]
 
 KNOWN = PromptPool(PROMPTS[:3], PROMPTS[:3])  # a tiny random model can be learned only by heart
-FORGETTING = {"pool": PromptPool(PROMPTS[3:], PROMPTS[:3]), "precision": "fp32"}
+FORGETTING = {"pool": PromptPool(PROMPTS[4:], PROMPTS[:3]), "precision": "fp32"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def time_to_compare(counted_time):
+    """One clock for learning and blending. A pass takes as long as a step on it, so the passes need a larger share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blending, "time", learning.time)
+        patch.setattr(learning, "_BLENDING_SHARE", 0.2)
+        patch.setattr(replies, "_HELD_OUT_EVERY", 2)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +44,10 @@ def forgetful(tiny_llama, first, tmp_path_factory, counted_time):
 
 def record_of(folder):
     return json.loads((folder / "config.json").read_text())["foredraft"]["training"]
+
+
+def progress_of(folder):
+    return json.loads(read_note(folder / "training" / "progress.safetensors"))
 
 
 def held_out_of(folder):
@@ -71,7 +84,7 @@ def test_a_run_that_finished_without_a_share_exports_all_that_it_learned(tiny_ll
 
 
 def test_a_run_that_needs_all_of_its_change_keeps_it(tiny_llama, first, tmp_path):
-    results = train(tiny_llama, tmp_path, 60, init=str(first), pool=PromptPool(PROMPTS[4:7], PROMPTS[4:7]))
+    results = train(tiny_llama, tmp_path, 110, init=str(first), pool=PromptPool(PROMPTS[4:7], PROMPTS[4:7]))
     assert record_of(tmp_path)["kept_share"] == 1
     assert not any("Kept" in line for line in results)
 
@@ -83,21 +96,59 @@ def test_a_new_drafter_is_not_blended_with_its_random_start(tiny_llama, tmp_path
 
 
 def test_the_choice_of_a_share_comes_out_of_the_time_given(tiny_llama, first, tmp_path):
-    still = replace(RECIPE, matrix_rate=0, vector_rate=0, table_rate=0)
-    train(tiny_llama, tmp_path / "blended", 120, init=str(first), recipe=still, pool=KNOWN)
-    train(tiny_llama, tmp_path / "new", 120, recipe=still, pool=KNOWN)
-    assert record_of(tmp_path / "blended")["steps"] < record_of(tmp_path / "new")["steps"]
-    assert record_of(tmp_path / "blended")["kept_share"] == 1  # all shares are equal here
+    activities = []
+    train(tiny_llama, tmp_path, 50, lambda share, activity: activities.append(activity), init=str(first), **FORGETTING)
+    assert 0 < activities.count("Choosing how much of the change to keep") < 3 * len(blending.KEPT_SHARES)
+    assert record_of(tmp_path)["kept_share"] == 1  # too little was compared
+    assert progress_of(tmp_path)["seconds"] == pytest.approx(0.8 * 50, abs=4)
 
 
-@pytest.mark.parametrize(("seconds", "num_replies"), [(0, 1), (1, 2), (99, 3)])
-def test_every_share_is_tried_on_the_same_replies_and_the_parameters_are_put_back(
-    tiny_llama, first, forgetful, monkeypatch, seconds, num_replies
+def stopping_at(wanted):
+    def report(share, activity):
+        if activity.startswith(wanted):
+            raise KeyboardInterrupt
+
+    return report
+
+
+def test_a_run_that_is_stopped_while_choosing_loses_no_step(tiny_llama, first, forgetful, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny_llama, tmp_path, 150, stopping_at("Choosing"), init=str(first), **FORGETTING)
+    assert progress_of(tmp_path)["steps"] == record_of(forgetful[0])["steps"]
+    train(tiny_llama, tmp_path, 150, init=str(first), **FORGETTING)
+    assert record_of(tmp_path) == record_of(forgetful[0])
+
+
+def test_a_share_is_chosen_again_only_for_new_weights(tiny_llama, first, forgetful, tmp_path, monkeypatch):
+    folder, options = shutil.copytree(forgetful[0], tmp_path / "longer"), {"init": str(first), **FORGETTING}
+    monkeypatch.setattr(blending, "best_share", lambda counts: 0.5 if len(counts) == 3 else 1)
+    train(tiny_llama, folder, 151, **options)
+    assert record_of(folder)["kept_share"] == 0.25
+    monkeypatch.setattr(learning, "_CHECKPOINT_SECONDS", 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny_llama, folder, 300, stopping_at(f"Learning: step {record_of(folder)['steps'] + 3},"), **options)
+    train(tiny_llama, folder, 20, **options)  # less than it has had
+    assert record_of(folder)["kept_share"] == 0.5
+
+
+@pytest.mark.parametrize(("seconds", "num_passes"), [(0, 0), (4, 3), (10, 9), (99, 12)])
+def test_shares_are_compared_on_the_same_parts_and_the_parameters_are_put_back(
+    tiny_llama, first, forgetful, monkeypatch, seconds, num_passes
 ):
-    folder, tried, measure = forgetful[0], [], evaluation.measure
+    folder, tried, count_right = forgetful[0], [], evaluation.count_right
     parameters, held_out = parameters_of(tiny_llama, folder, init=str(first), **FORGETTING), held_out_of(folder)
     before = {name: values.detach().clone() for name, values in parameters.values.items()}
-    monkeypatch.setattr(evaluation, "measure", lambda *given: tried.extend(map(id, given[1])) or measure(*given))
-    blending.best_share(parameters, folder / "training" / "start.safetensors", held_out, 5, seconds)
-    assert tried == [id(sample) for sample in held_out[:num_replies] for _ in blending.KEPT_SHARES]
+    monkeypatch.setattr(evaluation, "count_right", lambda *given: tried.append(id(given[1])) or count_right(*given))
+    counts = blending.compare_shares(parameters, folder / "training" / "start.safetensors", held_out, 5, seconds, list)
+    assert (len(tried), len(counts)) == (num_passes, num_passes // 4)
+    assert tried == [each for each in dict.fromkeys(tried) for _ in range(4)][:num_passes]
     assert all(torch.equal(parameters.values[name], values) for name, values in before.items())
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [([9, 9], 1), ([9, 9, 9], 0.5), ([0, 0, 0], 1), ([30, -20, -4], 1), ([3, -1, 2, 4], 0.5), ([-1, -1, -1], 1)],
+)
+def test_learning_is_given_up_only_for_a_gain_that_is_more_than_luck(gains, expected):
+    counts = [dict.fromkeys(blending.KEPT_SHARES, 50) | {0.5: 50 + gain} for gain in gains]
+    assert blending.best_share(counts) == expected

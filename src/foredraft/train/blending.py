@@ -1,12 +1,13 @@
 """Weights between those that a run learned and those of the drafter that it went on from.
 
-A run on few replies learns them by heart, and forgets what that drafter knew. A point between the two often accepts more
-than either end. After a large change of target it does not, so held-out replies decide.
+A run on few replies learns them by heart, and forgets what that drafter knew. A point between the two often accepts
+more than either end. After a large change of target it does not, so held-out replies decide.
 """
 
+import random
+import statistics
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -14,33 +15,63 @@ from torch import Tensor
 
 from foredraft.train import evaluation
 from foredraft.train.parameters import Parameters
-from foredraft.train.samples import Sample, load_groups
+from foredraft.train.samples import Sample, load_group
 
-KEPT_SHARES = (1.0, 0.75, 0.5, 0.25)  # of the change; the first of equals wins
+KEPT_SHARES = (1.0, 0.75, 0.5, 0.25)  # of the change
+
+_FEWEST_PARTS = 3
 
 
-def best_share(
-    parameters: Parameters, start_path: Path, held_out: Sequence[Sample], draft_tokens: int, seconds: float
-) -> float:
-    """Every share is tried on the same replies, as many as `seconds` allow. The parameters end as they began."""
-    started, steps = time.monotonic(), Counter[float]()
-    first, learned = _first_values(start_path), {name: t.detach().clone() for name, t in parameters.values.items()}
-    for sample in held_out:
-        for share in reversed(KEPT_SHARES):
-            _interpolate(parameters, first, learned, share)
-            steps[share] += evaluation.measure(parameters, [sample], draft_tokens).steps.total()
-        if time.monotonic() - started > seconds:
-            break
-    return min(KEPT_SHARES, key=steps.__getitem__)
+def compare_shares(
+    parameters: Parameters,
+    start_path: Path,
+    held_out: Sequence[Sample],
+    draft_tokens: int,
+    seconds: float,
+    report: Callable[[], None],
+) -> list[dict[float, int]]:
+    """The right guesses of each share, in as many random parts of the replies as fit the time.
+
+    The parameters end as they began.
+    """
+    started, longest_pass, counts = time.monotonic(), 0.0, list[dict[float, int]]()
+    first = load_group(start_path, "values")
+    learned = {name: values.detach().clone() for name, values in parameters.values.items()}
+    parts = [(sample, anchors) for sample in held_out for anchors in evaluation.anchor_parts(sample)]
+    random.Random(0).shuffle(parts)
+    try:
+        elapsed = time.monotonic() - started
+        for sample, anchors in parts:
+            right = {}
+            for share in KEPT_SHARES:
+                if elapsed + longest_pass > seconds:
+                    return counts
+                report()
+                _interpolate(parameters, first, learned, share)
+                right[share] = sum(evaluation.count_right(parameters, sample, anchors, draft_tokens))
+                before, elapsed = elapsed, time.monotonic() - started
+                longest_pass = max(longest_pass, elapsed - before)
+            counts.append(right)
+        return counts
+    finally:
+        _interpolate(parameters, first, learned, 1)
+
+
+def best_share(counts: Sequence[Mapping[float, int]]) -> float:
+    """The one that gains most over keeping all, less a standard error, so that luck seldom discards learning."""
+    if len(counts) < _FEWEST_PARTS:
+        return 1.0
+
+    def sure_gain(share: float) -> float:
+        gains = [right[share] - right[1] for right in counts]
+        return float(statistics.mean(gains) - statistics.stdev(gains) / len(gains) ** 0.5)
+
+    return max(KEPT_SHARES, key=sure_gain)
 
 
 def keep_share(parameters: Parameters, start_path: Path, share: float) -> None:
     if share < 1:
-        _interpolate(parameters, _first_values(start_path), parameters.values, share)
-
-
-def _first_values(start_path: Path) -> dict[str, Tensor]:
-    return load_groups(start_path)[0]["values"]
+        _interpolate(parameters, load_group(start_path, "values"), parameters.values, share)
 
 
 @torch.no_grad()

@@ -46,11 +46,7 @@ def measure(
         if acceptance.steps and time.monotonic() - started > seconds:
             break
         anchors, anchor = sample.anchors, sample.anchors.start
-        counts = [
-            n
-            for part in torch.tensor(anchors).split(_ANCHORS_AT_ONCE)
-            for n in _count_right(parameters, sample, part, draft_tokens)
-        ]
+        counts = [n for part in anchor_parts(sample) for n in count_right(parameters, sample, part, draft_tokens)]
         while anchor in anchors:
             gain = min(1 + counts[anchor - anchors.start], anchors.stop - anchor)
             band = max(_SHORTEST_BAND, 1 << anchor.bit_length())
@@ -60,7 +56,13 @@ def measure(
     return acceptance
 
 
-def _count_right(parameters: Parameters, sample: Sample, anchors: torch.Tensor, draft_tokens: int) -> list[int]:
+def anchor_parts(sample: Sample) -> Sequence[torch.Tensor]:
+    return list(torch.tensor(sample.anchors).split(_ANCHORS_AT_ONCE))
+
+
+@torch.no_grad()
+def count_right(parameters: Parameters, sample: Sample, anchors: torch.Tensor, draft_tokens: int) -> list[int]:
+    """For each anchor, how many of its guesses would be accepted."""
     whole = torch.cat([anchors, anchors[-1:].expand(-len(anchors) % 16)])  # few sizes, as in training
     examples, columns = [Example(sample, whole, draft_tokens, parameters.window)], parameters.start.token_ids
     slots = Slots(examples)

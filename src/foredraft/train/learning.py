@@ -22,6 +22,7 @@ _DECAY_SHARE = 0.8  # of the time, at its end, over which the rates fall to zero
 _MEASUREMENTS = 8
 _MEASURING_SHARE = 0.03  # of the time
 _BLENDING_SHARE = 0.04
+_LONGEST_BLENDING_SECONDS = 180
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Learner:
         """Goes on from the checkpoint at `path`, if there is one. `blend_with` is the start of a run with `--init`."""
         self.parameters = parameters
         self.progress = Progress()
+        self.is_blending = False
         self._recipe = recipe
         self._path = path
         self._blend_with = blend_with
@@ -67,7 +69,10 @@ class Learner:
         gives the seconds of the whole run there.
         """
         progress = self.progress
-        blending_seconds = total * _BLENDING_SHARE if self._blend_with and held_out else 0
+        blend_with = self._blend_with if held_out else None
+        # A run that resumes with less time than it has spent still has all of that learning to judge.
+        wanted = min(_LONGEST_BLENDING_SECONDS, max(total, progress.seconds) * _BLENDING_SHARE)
+        blending_seconds = wanted if blend_with else 0
         total -= blending_seconds
         until = min(until, total)
         started, saved_at, step_seconds = time.monotonic() - progress.seconds, progress.seconds, 0.0
@@ -83,11 +88,15 @@ class Learner:
             if progress.seconds >= saved_at + _CHECKPOINT_SECONDS:
                 saved_at = self._save()
             report()
-        if finishes and self._blend_with and held_out:
+        if finishes and blend_with and not progress.finished_in:
+            self._save()
+            self.is_blending = True
             progress.kept_share = blending.best_share(
-                self.parameters, self._blend_with, held_out, self.draft_tokens, blending_seconds
+                blending.compare_shares(
+                    self.parameters, blend_with, held_out, self.draft_tokens, blending_seconds, report
+                )
             )
-            progress.seconds = time.monotonic() - started
+            self.is_blending, progress.seconds = False, time.monotonic() - started
         if finishes:
             progress.finished_in = finishes
         if finishes or progress.seconds > saved_at:
@@ -111,6 +120,7 @@ class Learner:
         if not math.isfinite(loss := float(sum(losses)) / len(losses)):
             raise TrainingError(f"the loss is {loss} at step {progress.steps + 1}; check the target's weights")
         progress.steps += 1
+        progress.finished_in, progress.kept_share = 0.0, 1.0  # both were of the weights before this step
         progress.loss += (loss - progress.loss) / min(progress.steps, 20)
         remaining_share = 1 - progress.seconds / total if 0 < progress.seconds < total else 1
         self._optimizer.step(min(1, progress.steps / _WARM_UP_STEPS, remaining_share / _DECAY_SHARE))

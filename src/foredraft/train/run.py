@@ -131,7 +131,8 @@ class Run:
             assert learner is not None
             progress = learner.progress
             accepted = f", held-out accept length {progress.measured[-1][1]:.2f}" if progress.measured else ""
-            tell(f"Learning: step {progress.steps:,}, loss {progress.loss:.2f}{accepted}")
+            stepping = f"Learning: step {progress.steps:,}, loss {progress.loss:.2f}{accepted}"
+            tell("Choosing how much of the change to keep" if learner.is_blending else stepping)
 
         def free_bytes() -> int:
             return room - writer.learned.num_bytes - writer.held_out.num_bytes

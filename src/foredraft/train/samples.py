@@ -60,6 +60,13 @@ def load_groups(path: Path) -> tuple[dict[str, dict[str, Tensor]], str]:
     return groups, read_note(path)
 
 
+def load_group(path: Path, group: str) -> dict[str, Tensor]:
+    prefix = f"{group}/"
+    with open_run_file(path) as file:
+        keys = file.keys()
+        return {key.removeprefix(prefix): file.get_tensor(key).clone() for key in keys if key.startswith(prefix)}
+
+
 def read_note(path: Path) -> str:
     with open_run_file(path) as file:
         return str(file.metadata()["note"])
