@@ -104,8 +104,9 @@ class Kernels {
             "the product's shapes differ");
     check_memory({output}, {left, right});
     nb::gil_scoped_release released;
-    const auto in_blocks = [](Index lines) { return (lines + kBlockLines - 1) / kBlockLines * kBlockLines; };
-    const Index lines = in_blocks(rows) + in_blocks(width), steps = paired_steps(depth);
+    const Index block = kBlockVectors * table_->lanes;
+    const auto in_blocks = [block](Index lines) { return (lines + block - 1) / block * block; };
+    const Index lines = in_blocks(rows) + in_blocks(width), steps = paired_steps(depth, table_->lanes);
     float* scales = aligned_scratch_floats(lines * (1 + steps));
     auto* pairs = reinterpret_cast<std::uint32_t*>(scales + lines);
     table_->rounded_product(

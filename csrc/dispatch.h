@@ -36,8 +36,10 @@ ArmFeatures arm_features() {
 }
 #endif
 
-[[maybe_unused]] KernelTable extended(KernelTable table, const IntegerProducts& integers, Multiply pairs = nullptr) {
+[[maybe_unused]] KernelTable extended(KernelTable table, const IntegerProducts& integers,
+                                      RoundedProduct rounded = nullptr, Multiply pairs = nullptr) {
   table.integers = integers;
+  table.rounded_product = rounded;
   table.bf16_pairs = pairs;
   return table;
 }
@@ -48,8 +50,8 @@ std::optional<KernelTable> table_for(const std::string& isa) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (isa == "avx512-bf16" && vnni && __builtin_cpu_supports("avx512bf16"))
-    return extended(kAvx512, kAvx512Vnni, kAvx512Bf16);
-  if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni);
+    return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded, kAvx512Bf16);
+  if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded);
   if (isa == "avx512" && avx512) return kAvx512;
   if (isa == "avx2" && avx2) return kAvx2;
 #endif

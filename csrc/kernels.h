@@ -73,17 +73,17 @@ struct RowGroups {
   Index count;
 };
 
-constexpr Index kBlockLines = 48;   // of a rounded operand, which lie side by side
-constexpr Index kPairedDepth = 16;  // numbers of a line, whose first half is paired with their second
+constexpr Index kBlockVectors = 6;  // hold one step of a block of a rounded operand, whose lines lie side by side
 
-[[gnu::always_inline]] inline Index paired_steps(Index depth) {
-  return (depth + kPairedDepth - 1) / kPairedDepth * kPairedDepth / 2;
+// Each vector of a line's numbers is paired with the next, lane by lane.
+[[gnu::always_inline]] inline Index paired_steps(Index depth, Index lanes) {
+  return (depth + 2 * lanes - 1) / (2 * lanes) * lanes;
 }
 
 struct RoundedOperand {
   const float* values;   // [lines, depth], or [depth, lines] if transposed
-  std::uint32_t* pairs;  // scratch: [blocks, paired_steps(depth), kBlockLines]
-  float* scales;         // scratch: [blocks, kBlockLines]
+  std::uint32_t* pairs;  // scratch: [blocks, paired_steps, kBlockVectors * lanes]
+  float* scales;         // scratch: [blocks, kBlockVectors * lanes]
   Index lines;
   bool transposed;
 };
@@ -93,6 +93,8 @@ struct RoundedArgs {
   float* output;  // [left.lines, right.lines]
   Index depth;
 };
+
+using RoundedProduct = void (*)(const RoundedArgs&, int threads);
 
 struct CacheLayer {
   void* keys;    // [pages, kv_heads, head_size, kPageSize]
@@ -191,12 +193,13 @@ struct KernelTable {
   void (*attend)(const AttentionArgs&, int threads);
   void (*delta_rule)(const DeltaArgs&, int threads);
   void (*best)(const BestArgs&, int threads);
-  void (*rounded_product)(const RoundedArgs&, int threads) = nullptr;  // only where it is faster than fp32
+  RoundedProduct rounded_product = nullptr;  // only where it is faster than fp32
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;
 extern const IntegerProducts kAvx512Vnni, kNeonDotprod, kNeonI8mm;
 extern const Multiply kAvx512Bf16;
+extern const RoundedProduct kAvx512VnniRounded;
 
 // The column whose score is highest with its token's noise added. It is the same on every instruction set.
 Index race(const float* scores, const Index* token_ids, Index count, std::uint64_t key);

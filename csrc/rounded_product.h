@@ -10,13 +10,15 @@
 namespace foredraft {
 namespace {
 
+constexpr Index kBlockLines = kBlockVectors * kLanes;
+constexpr Index kPairedDepth = 2 * kLanes;
 constexpr float kLineLength = 32000;
 constexpr float kShortestLine = 1e-15f;  // the squares of a shorter one underflow, and it counts as zero
-constexpr Index kStepsAtOnce = 64;       // of two blocks, which stay in L1 while all their tiles are summed
+constexpr Index kStepsAtOnce = 64;       // of two blocks, which stay near the core while all their tiles are summed
 // The tiles share the fetching of the right block's next steps.
 constexpr Index kFetchedByTile = kStepsAtOnce * kTileRows * kPanel * Index(sizeof(std::uint32_t)) / kBlockLines;
 
-static_assert(kBlockLines % kTileRows == 0 && kBlockLines % kPanel == 0 && kPairedDepth == 2 * kLanes);
+static_assert(kBlockLines % kTileRows == 0 && kBlockLines % kPanel == 0);
 
 // Each lane of `sums`, plus the products of its two 16-bit numbers in `left` with those in `right`.
 inline Bits dot_shorts(Bits sums, Bits left, Bits right);
@@ -67,15 +69,15 @@ inline void round_along(const float* source, Index lines, Index depth, std::uint
 
 inline void round_across(const float* source, Index lines, Index stride, Index depth, std::uint32_t* pairs,
                          float* scales) {
-  constexpr Index vectors = kBlockLines / kLanes, rows_ahead = 24;
+  constexpr Index rows_ahead = 24;
   const auto read = [&](Index k, Index vector) __attribute__((always_inline)) {
     return k < depth && vector * kLanes < lines ? load(source + k * stride + vector * kLanes, lines - vector * kLanes)
                                                 : Vec{};
   };
-  Vec squares[vectors] = {};
+  Vec squares[kBlockVectors] = {};
   for (Index k = 0; k < depth; ++k)
 #pragma GCC unroll 8
-    for (Index vector = 0; vector < vectors; ++vector) {
+    for (Index vector = 0; vector < kBlockVectors; ++vector) {
       prefetch(source, ((k + rows_ahead) * stride + (vector + 1) * kLanes - 1) * Index(sizeof(float)));
       const Vec values = read(k, vector);
       squares[vector] = multiply_add(values, values, squares[vector]);
@@ -86,13 +88,13 @@ inline void round_across(const float* source, Index lines, Index stride, Index d
   for (Index first = 0; first < depth; first += kPairedDepth)
     for (Index k = first; k < first + kLanes; ++k)
 #pragma GCC unroll 8
-      for (Index vector = 0; vector < vectors; ++vector, pairs += kLanes)
+      for (Index vector = 0; vector < kBlockVectors; ++vector, pairs += kLanes)
         store_bits(pairs, rounded_pairs(read(k, vector), read(k + kLanes, vector), load(factors + vector * kLanes)));
 }
 
 inline void round_block(const RoundedOperand& operand, Index block, Index depth) {
   const Index first = block * kBlockLines, lines = smaller(kBlockLines, operand.lines - first);
-  std::uint32_t* pairs = operand.pairs + first * paired_steps(depth);
+  std::uint32_t* pairs = operand.pairs + first * paired_steps(depth, kLanes);
   float* scales = operand.scales + first;
   if (operand.transposed) return round_across(operand.values + first, lines, operand.lines, depth, pairs, scales);
   round_along(operand.values + first * depth, lines, depth, pairs, scales);
@@ -103,7 +105,7 @@ __attribute__((noinline)) void add_tile(const std::uint32_t* left, const std::ui
                                         std::uint32_t* totals) {
   const auto total = [&](Index i) { return totals + i / 2 * kBlockLines + i % 2 * kLanes; };
   Bits sums[kTileRows][2];
-#pragma GCC unroll 12
+#pragma GCC unroll 24
   for (Index i = 0; i < 2 * kTileRows; ++i) sums[i / 2][i % 2] = load_bits(total(i));
   for (Index step = 0; step < steps; ++step, left += kBlockLines, right += kBlockLines) {
     const Bits first = load_bits(right), second = load_bits(right + kLanes);
@@ -114,12 +116,12 @@ __attribute__((noinline)) void add_tile(const std::uint32_t* left, const std::ui
       sums[row][1] = dot_shorts(sums[row][1], pair, second);
     }
   }
-#pragma GCC unroll 12
+#pragma GCC unroll 24
   for (Index i = 0; i < 2 * kTileRows; ++i) store_bits(total(i), sums[i / 2][i % 2]);
 }
 
 inline void multiply_blocks(const RoundedArgs& args, Index first_row, Index first_column) {
-  const Index steps = paired_steps(args.depth), width = args.right.lines;
+  const Index steps = paired_steps(args.depth, kLanes), width = args.right.lines;
   const Index rows = smaller(kBlockLines, args.left.lines - first_row);
   const Index columns = smaller(kBlockLines, width - first_column);
   alignas(kCacheLine) std::uint32_t totals[kBlockLines][kBlockLines] = {};

@@ -12,5 +12,15 @@ inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
 }  // namespace foredraft
 
 #include "integer_product.h"
+#include "rounded_product.h"
+
+namespace foredraft {
+namespace {
+inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
+  return (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)left, (__m512i)right);
+}
+}  // namespace
+}  // namespace foredraft
 
 const foredraft::IntegerProducts foredraft::kAvx512Vnni = kIntegerProducts;
+const foredraft::RoundedProduct foredraft::kAvx512VnniRounded = rounded_product;

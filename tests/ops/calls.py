@@ -12,6 +12,7 @@ from foredraft.ops.cpu import _native, supported_instruction_sets
 from foredraft.ops.protocol import DeltaShape, Scan
 
 Format = _native.Format
+ROUNDING_SETS = [isa for isa in supported_instruction_sets() if isa in ("avx2", "avx512-vnni", "avx512-bf16")]
 
 
 class Call:
@@ -144,9 +145,9 @@ def grouped_linear(case, *, format):
 
 
 def rounded_product(case, *, transposed):
-    """Only AVX2 has it."""
+    """AVX2 stands in for an instruction set that lacks it."""
     left, right = (case.floats(*(lines, case.depth)[:: -1 if transposed else 1]) for lines in (case.rows, case.width))
-    return replace(case, isa="avx2").kernel(
+    return replace(case, isa=case.isa if case.isa in ROUNDING_SETS else "avx2").kernel(
         "rounded_product",
         left=left,
         left_transposed=transposed,
@@ -260,6 +261,6 @@ CALLS = {
     "attend bf16": partial(attend, bf16=True),
     "delta_rule": delta_rule,
 }
-if "avx2" in supported_instruction_sets():
+if ROUNDING_SETS:
     CALLS["rounded_product"] = partial(rounded_product, transposed=False)
     CALLS["rounded_product transposed"] = partial(rounded_product, transposed=True)

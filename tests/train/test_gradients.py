@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from foredraft.ops.cpu import CpuOps, supported_instruction_sets
+from foredraft.ops.cpu import CpuOps
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference import TorchOps, rms_norm
 from foredraft.train import blocks, initial, objective
@@ -15,6 +15,7 @@ from foredraft.train.examples import Example, Slots, draw_batch
 from foredraft.train.parameters import Parameters
 from foredraft.train.samples import Sample
 from foredraft.train.student import guess
+from tests.ops.calls import ROUNDING_SETS
 from tests.support import tiny
 from tests.support.engines import loaded_target, logits_in_chunks
 from tests.support.training import RECIPE
@@ -69,10 +70,10 @@ def test_bf16_gives_nearly_the_gradient_of_fp32(tiny_llama):
     assert torch.cosine_similarity(*gradients, dim=0) > 0.99
 
 
-@pytest.mark.skipif("avx2" not in supported_instruction_sets(), reason="only AVX2 rounds products")
-def test_rounded_products_give_nearly_the_gradient_of_fp32_though_a_channel_dwarfs_the_rest(tiny_llama, monkeypatch):
+@pytest.mark.parametrize("isa", ROUNDING_SETS)
+def test_rounded_products_give_nearly_fp32s_gradient_though_a_channel_dwarfs_the_rest(tiny_llama, monkeypatch, isa):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    gradients, native = [], CpuOps(1, "avx2")
+    gradients, native = [], CpuOps(1, isa)
     for ops in (TrainingOps(native, CPU, torch.float32), TrainingOps.fastest(native, CPU)):
         parameters, samples = student(tiny_llama, "dspark", ops, first_channel_gain=1e5)
         objective.add_gradients(parameters, draw_batch(samples, SOFT, None, seed=0), SOFT, seed=0)
