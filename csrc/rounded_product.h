@@ -149,14 +149,16 @@ inline void multiply_blocks(const RoundedArgs& args, Index first_row, Index firs
 void rounded_product(const RoundedArgs& args, int threads) {
   const Index left_blocks = divide_up(args.left.lines, kBlockLines);
   const Index right_blocks = divide_up(args.right.lines, kBlockLines);
+  // Neighbouring tasks share their left block, but every thread needs some tasks.
+  const Index tasks = left_blocks * right_blocks, chunk = larger(1, smaller(8, tasks / (4 * threads)));
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(static) nowait
     for (Index block = 0; block < left_blocks; ++block) round_block(args.left, block, args.depth);
 #pragma omp for schedule(static)
     for (Index block = 0; block < right_blocks; ++block) round_block(args.right, block, args.depth);
-#pragma omp for schedule(dynamic, 8) nowait
-    for (Index task = 0; task < left_blocks * right_blocks; ++task)
+#pragma omp for schedule(dynamic, chunk) nowait
+    for (Index task = 0; task < tasks; ++task)
       multiply_blocks(args, task / right_blocks * kBlockLines, task % right_blocks * kBlockLines);
   }
 }
