@@ -83,9 +83,11 @@ def test_a_run_that_finished_without_a_share_exports_all_that_it_learned(tiny_ll
         assert torch.equal(exported[name], tensor)
 
 
-def test_a_run_that_needs_all_of_its_change_keeps_it(tiny_llama, first, tmp_path):
+def test_a_run_that_needs_all_of_its_change_keeps_it(tiny_llama, first, tmp_path, monkeypatch):
+    compared, best_share = [], blending.best_share
+    monkeypatch.setattr(blending, "best_share", lambda counts: compared.extend(counts) or best_share(counts))
     results = train(tiny_llama, tmp_path, 110, init=str(first), pool=PromptPool(PROMPTS[4:7], PROMPTS[4:7]))
-    assert record_of(tmp_path)["kept_share"] == 1
+    assert (len(compared), record_of(tmp_path)["kept_share"]) == (3, 1)
     assert not any("Kept" in line for line in results)
 
 
@@ -95,12 +97,37 @@ def test_a_new_drafter_is_not_blended_with_its_random_start(tiny_llama, tmp_path
     assert record_of(tmp_path)["kept_share"] == 1
 
 
-def test_the_choice_of_a_share_comes_out_of_the_time_given(tiny_llama, first, tmp_path):
+def choices_in(model, first, folder, seconds, **options):
     activities = []
-    train(tiny_llama, tmp_path, 50, lambda share, activity: activities.append(activity), init=str(first), **FORGETTING)
-    assert 0 < activities.count("Choosing how much of the change to keep") < 3 * len(blending.KEPT_SHARES)
+    train(model, folder, seconds, lambda share, activity: activities.append(activity), init=str(first), **options)
+    return activities.count("Choosing how much of the change to keep")
+
+
+def test_the_choice_of_a_share_comes_out_of_the_time_given(tiny_llama, first, tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "_BLENDING_SHARE", 0.12)
+    assert 0 < choices_in(tiny_llama, first, tmp_path, 110, **FORGETTING) < 3 * len(blending.KEPT_SHARES)
     assert record_of(tmp_path)["kept_share"] == 1  # too little was compared
-    assert progress_of(tmp_path)["seconds"] == pytest.approx(0.8 * 50, abs=4)
+    assert progress_of(tmp_path)["seconds"] == pytest.approx(0.8 * 110, abs=4)
+
+
+def test_the_choice_takes_no_longer_in_a_long_run(tiny_llama, first, tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "_LONGEST_BLENDING_SECONDS", 6)
+    assert 0 < choices_in(tiny_llama, first, tmp_path, 110, **FORGETTING) < 6
+
+
+def test_a_slow_save_shortens_the_choice(tiny_llama, first, tmp_path, monkeypatch):
+    def save_slowly(*arguments):
+        for _ in range(30):
+            learning.time.monotonic()
+        save_groups(*arguments)
+
+    monkeypatch.setattr(learning, "save_groups", save_slowly)
+    assert choices_in(tiny_llama, first, tmp_path, 110, **FORGETTING) == 0
+
+
+def test_a_run_that_holds_out_too_little_to_compare_learns_for_all_of_its_time(tiny_llama, first, tmp_path):
+    assert choices_in(tiny_llama, first, tmp_path, 110, pool=PromptPool(PROMPTS[4:], PROMPTS[:2])) == 0
+    assert progress_of(tmp_path)["seconds"] == pytest.approx(0.8 * 110, abs=4)
 
 
 def stopping_at(wanted):
@@ -119,26 +146,34 @@ def test_a_run_that_is_stopped_while_choosing_loses_no_step(tiny_llama, first, f
     assert record_of(tmp_path) == record_of(forgetful[0])
 
 
-def test_a_share_is_chosen_again_only_for_new_weights(tiny_llama, first, forgetful, tmp_path, monkeypatch):
+def test_a_share_is_chosen_again_only_for_new_weights(tiny_llama, first, forgetful, tmp_path, monkeypatch, caplog):
     folder, options = shutil.copytree(forgetful[0], tmp_path / "longer"), {"init": str(first), **FORGETTING}
     monkeypatch.setattr(blending, "best_share", lambda counts: 0.5 if len(counts) == 3 else 1)
     train(tiny_llama, folder, 151, **options)
     assert record_of(folder)["kept_share"] == 0.25
+    assert caplog.text.count("too short for a step") == 1
     monkeypatch.setattr(learning, "_CHECKPOINT_SECONDS", 1)
     with pytest.raises(KeyboardInterrupt):
         train(tiny_llama, folder, 300, stopping_at(f"Learning: step {record_of(folder)['steps'] + 3},"), **options)
     train(tiny_llama, folder, 20, **options)  # less than it has had
     assert record_of(folder)["kept_share"] == 0.5
+    assert caplog.text.count("too short for a step") == 1
 
 
-@pytest.mark.parametrize(("seconds", "num_passes"), [(0, 0), (4, 3), (10, 9), (99, 12)])
+@pytest.mark.parametrize(("seconds", "num_passes"), [(0, 0), (4, 3), (10, 9), (99, 24)])
 def test_shares_are_compared_on_the_same_parts_and_the_parameters_are_put_back(
     tiny_llama, first, forgetful, monkeypatch, seconds, num_passes
 ):
     folder, tried, count_right = forgetful[0], [], evaluation.count_right
     parameters, held_out = parameters_of(tiny_llama, folder, init=str(first), **FORGETTING), held_out_of(folder)
     before = {name: values.detach().clone() for name, values in parameters.values.items()}
-    monkeypatch.setattr(evaluation, "count_right", lambda *given: tried.append(id(given[1])) or count_right(*given))
+
+    def recording(parameters, sample, anchors, draft_tokens):
+        tried.append((id(sample), *anchors.tolist()))
+        return count_right(parameters, sample, anchors, draft_tokens)
+
+    monkeypatch.setattr(evaluation, "count_right", recording)
+    monkeypatch.setattr(evaluation, "_ANCHORS_AT_ONCE", (max(len(sample.anchors) for sample in held_out) + 1) // 2)
     counts = blending.compare_shares(parameters, folder / "training" / "start.safetensors", held_out, 5, seconds, list)
     assert (len(tried), len(counts)) == (num_passes, num_passes // 4)
     assert tried == [each for each in dict.fromkeys(tried) for _ in range(4)][:num_passes]

@@ -22,6 +22,10 @@ KEPT_SHARES = (1.0, 0.75, 0.5, 0.25)  # of the change
 _FEWEST_PARTS = 3
 
 
+def can_compare(held_out: Sequence[Sample]) -> bool:
+    return sum(len(evaluation.anchor_parts(sample)) for sample in held_out) >= _FEWEST_PARTS
+
+
 def compare_shares(
     parameters: Parameters,
     start_path: Path,

@@ -1,6 +1,7 @@
 """Gradient steps by the clock, with a checkpoint to resume from."""
 
 import json
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from foredraft.train.optimizer import Soap
 from foredraft.train.parameters import Parameters
 from foredraft.train.recipe import Recipe
 from foredraft.train.samples import Sample, load_groups, save_groups
+
+_log = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 120
 _WARM_UP_STEPS = 4
@@ -69,7 +72,7 @@ class Learner:
         gives the seconds of the whole run there.
         """
         progress = self.progress
-        blend_with = self._blend_with if held_out else None
+        blend_with = self._blend_with if blending.can_compare(held_out) else None
         # A run that resumes with less time than it has spent still has all of that learning to judge.
         wanted = min(_LONGEST_BLENDING_SECONDS, max(total, progress.seconds) * _BLENDING_SHARE)
         blending_seconds = wanted if blend_with else 0
@@ -90,14 +93,14 @@ class Learner:
             report()
         if finishes and blend_with and not progress.finished_in:
             self._save()
-            self.is_blending = True
+            self.is_blending, left = True, blending_seconds - (time.monotonic() - started - progress.seconds)
             progress.kept_share = blending.best_share(
-                blending.compare_shares(
-                    self.parameters, blend_with, held_out, self.draft_tokens, blending_seconds, report
-                )
+                blending.compare_shares(self.parameters, blend_with, held_out, self.draft_tokens, left, report)
             )
             self.is_blending, progress.seconds = False, time.monotonic() - started
         if finishes:
+            if progress.finished_in:
+                _log.warning("the added time was too short for a step, so the drafter is as it was; raise --minutes")
             progress.finished_in = finishes
         if finishes or progress.seconds > saved_at:
             self._save()
