@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from foredraft.bench.results import processor_name
-from foredraft.config import EngineConfig
+from foredraft.config import PRECISION_CHOICES, EngineConfig
 from foredraft.engine.loading import load_target
 from foredraft.engine.prompts import encode_prompts
 from foredraft.memory import keep_heap
@@ -48,19 +48,21 @@ SQUARE_SIZE = 1536
 
 
 class Bench:
-    def __init__(self, run: Path, threads: int | None) -> None:
+    def __init__(self, run: Path, threads: int | None, weights: str) -> None:
         state = run / "training"
         model = json.loads((state / "run.json").read_bytes())["model"]
-        self.loaded, _ = load_target(EngineConfig(model=model, drafter="none", threads=threads))
+        self.loaded, _ = load_target(EngineConfig(model=model, drafter="none", threads=threads, weights=weights))
         self.target = self.loaded.target
         self.learned, self.held_out = (SampleStore(state, name).samples for name in ("replies", "held-out"))
         stored = Design(**json.loads(read_note(state / "start.safetensors")))
-        if stored.taps != taps_for(self.target.spec) or not self.held_out:
-            raise SystemExit(f"{run} must hold a run with held-out replies, and with the taps of a new drafter")
+        if not self.held_out:
+            raise SystemExit(f"{run} must hold a run with held-out replies")
         self._state, self._stored = state, stored
         keep_heap()
 
     def begin(self, recipe: Recipe, ops: TrainingOps) -> tuple[Design, Parameters]:
+        if self._stored.taps != taps_for(self.target.spec):
+            raise SystemExit("this measure needs a run with the taps of a new drafter")
         design = Design.new(recipe.method, self.target.spec, recipe, self._stored.keys["mask_token_id"])
         spec = design.spec(self.target.spec)
         return design, Parameters(
@@ -108,10 +110,13 @@ def best_rate(ops: TrainingOps) -> float:
 def speed(bench: Bench, turns: int = 6) -> None:
     """Steps of two batches, with each kind of product in turn. The first turn only warms up."""
     recipe, sides = Recipe(), []
-    for name, ops in {
+    kinds = {
         "fp32": CountedOps(bench.target.ops, HOST, torch.float32),
-        "fastest": CountedOps.fastest(bench.target.ops, HOST),
-    }.items():
+        "fastest without bf16": CountedOps(bench.target.ops, HOST, torch.float32, rounded=True),
+    }
+    if (fastest := CountedOps.fastest(bench.target.ops, HOST)).dtype == torch.bfloat16:
+        kinds["bf16"] = fastest
+    for name, ops in kinds.items():
         parameters = bench.begin(recipe, ops)[1]
         sides.append((name, ops, parameters, Soap(parameters.values, recipe, ops), []))
     for turn in range(turns):
@@ -154,7 +159,8 @@ def calibration(bench: Bench) -> None:
 def blends(bench: Bench) -> None:
     """The run's start, what it exported, and all that it learned, on all held-out replies."""
     for share in sorted({0, bench.kept_share, 1}):
-        accepted = evaluation.measure(bench.trained(share), bench.held_out, Recipe().max_draft_tokens)
+        parameters = bench.trained(share)
+        accepted = evaluation.measure(parameters, bench.held_out, parameters.spec.trained_tokens)
         print(f"{share:.0%} of the change: held-out accept length {accepted.accept_length:.3f}", flush=True)
 
 
@@ -185,6 +191,7 @@ def race(bench: Bench, out: Path, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--weights", choices=PRECISION_CHOICES, default="auto", help="as the run had them")
     commands = parser.add_subparsers(dest="command", required=True)
     measures = {"speed": speed, "calibration": calibration, "blends": blends}
     for name in measures:
@@ -195,7 +202,7 @@ def main() -> None:
         command.add_argument("out", type=Path)
         command.add_argument("--seconds", type=float, default=seconds, help="for each design")
     args = parser.parse_args()
-    bench = Bench(args.run, args.threads)
+    bench = Bench(args.run, args.threads, args.weights)
     print(f"{processor_name()}, {torch.get_num_threads()} threads")
     if args.command in measures:
         measures[args.command](bench)
