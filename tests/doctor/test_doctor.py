@@ -10,8 +10,9 @@ from foredraft.doctor.suspects import suspects
 from foredraft.drafters.methods import recognise
 from foredraft.drafters.selection import BUNDLED_FOLDER, select_drafters
 from foredraft.engine.loading import load, load_target
-from foredraft.engine.probe import PROMPTS, Acceptance, Probe
+from foredraft.engine.probe import PROMPTS, Probe
 from foredraft.engine.prompts import encode_conversation
+from foredraft.engine.replay import Acceptance, Transcriber, replay
 from foredraft.models.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.engines import complete, greedy
@@ -52,6 +53,32 @@ def test_a_replay_gives_the_accept_length_that_the_engine_gets(tiny_llama, tiny_
     served = sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
     probe = Probe(loaded.target, loaded.tokenizer, loaded.limits(), loaded.drafters[0].taps, 6, 30)
     assert probe.measure(loaded.drafters[0], 3).accept_length == served > 1.03
+
+
+def test_a_replay_of_lookup_counts_the_steps_with_no_draft_as_the_engine_does(tiny_llama, tmp_path):
+    head = tiny.target().lm_head.weight.detach().clone()
+    head[8:] = 0
+    model = tiny.edited_copy(tiny_llama, tmp_path, tensors={"lm_head.weight": head})
+    loaded = load(EngineConfig(model=model, drafter="ngram", draft_tokens=3))
+    prompts = [tiny.random_tokens(10, seed=seed) for seed in range(4)]
+    completions = complete(loaded.engine(), prompts, greedy(30))
+    served = sum(len(c.token_ids) - 1 for c in completions) / sum(c.steps for c in completions)
+    transcripts = Transcriber(loaded.target, loaded.tokenizer, loaded.limits(), []).answer(prompts, 30)
+    acceptance = replay(loaded.target, transcripts, loaded.drafters[0], 3)
+    assert acceptance.accept_length > acceptance.tokens_per_step == served > 1
+
+
+def test_a_transcript_ends_where_its_reply_starts_to_loop(tiny_llama, tmp_path):
+    head = tiny.target().lm_head.weight.detach().clone()
+    head[:] = 0
+    head[7], head[8] = 1, -1
+    model = tiny.edited_copy(tiny_llama, tmp_path, tensors={"lm_head.weight": head})
+    loaded, _ = load_target(EngineConfig(model=model, drafter="none"))
+    transcriber = Transcriber(loaded.target, loaded.tokenizer, loaded.limits(), [])
+    (short,), (long,) = (transcriber.answer([[7]], max_tokens) for max_tokens in (8, 120))
+    assert (short.looped, len(short.tokens)) == (False, 9)
+    assert long.looped
+    assert len(long.tokens) <= 121 - 32
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from foredraft.doctor.suspects import suspects
 from foredraft.drafters.selection import Selected
 from foredraft.engine.health import POOR_ACCEPT_LENGTH
 from foredraft.engine.loading import Loaded
-from foredraft.engine.probe import PROMPTS, Acceptance, Probe
+from foredraft.engine.probe import PROMPTS, Probe
+from foredraft.engine.replay import Acceptance
 
 _REPLY_TOKENS = 96
 _MIN_GAIN = 0.01  # of the accept length

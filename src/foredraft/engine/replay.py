@@ -1,0 +1,112 @@
+"""The target writes greedy replies once, and any drafter can then be tried on them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from foredraft.batch import Batch, Span, chain_parents, num_matching, pages_for
+from foredraft.cache.model import ModelCache
+from foredraft.drafters.protocol import Drafter, DraftQuery
+from foredraft.drafters.recorder import Recorder
+from foredraft.engine.core import Engine
+from foredraft.engine.limits import Limits
+from foredraft.loops import loop_start
+from foredraft.models.target import Target
+from foredraft.models.tokenizer import Tokenizer
+from foredraft.ops.device import put
+from foredraft.request import SamplingParams
+from foredraft.sampling.draw import Rules
+from foredraft.sampling.sampler import Sampler
+
+GREEDY = SamplingParams(temperature=0)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    tokens: list[int]  # of the prompt, and of the reply up to where it starts to loop
+    num_prompt_tokens: int
+    looped: bool
+    taps: list[int]
+    states: Tensor  # [tokens read, taps, hidden_size]
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """For each reply and each of its tokens as the anchor: how many drafted tokens were right, or None for no draft."""
+
+    counts: list[list[int | None]]
+
+    @property
+    def accept_length(self) -> float:
+        """As the engine would get it, on the steps that carry a draft."""
+        gains = []
+        for counts in self.counts:
+            anchor = 0
+            while anchor < len(counts):
+                gain = min(1 + (counts[anchor] or 0), len(counts) - anchor)
+                gains += [] if counts[anchor] is None else [gain]
+                anchor += gain
+        return sum(gains) / len(gains) if gains else 1.0
+
+    @property
+    def tokens_per_step(self) -> float:
+        """As the engine reports it: a step with no draft counts too."""
+        return Acceptance([[count or 0 for count in counts] for counts in self.counts]).accept_length
+
+    @property
+    def totals(self) -> list[int]:
+        """Right tokens in each reply, over all anchors. It is the steadier figure for comparing two drafters."""
+        return [sum(count or 0 for count in counts) for counts in self.counts]
+
+    @property
+    def num_anchors(self) -> int:
+        return sum(map(len, self.counts))
+
+
+class Transcriber:
+    def __init__(self, target: Target, tokenizer: Tokenizer, limits: Limits, taps: Sequence[int]) -> None:
+        """`taps` must hold those of every drafter to be measured."""
+        self._taps = sorted({0, *taps})
+        self._recorder = Recorder(self._taps, torch.float32)
+        plain = replace(limits, draft_tokens=0, planned=False, prefix_cache_bytes=0)
+        self.engine = Engine(target, tokenizer, [self._recorder], plain)
+
+    def answer(self, prompts: Sequence[list[int]], max_tokens: int, min_tokens: int = 0) -> list[Transcript]:
+        params = replace(GREEDY, max_tokens=max_tokens, min_tokens=min_tokens)
+        replies = [self.engine.submit(prompt, params) for prompt in prompts]
+        while not self.engine.scheduler.idle:
+            self.engine.step()
+        transcripts = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            end = loop_start(reply.token_ids)
+            states = self._recorder.take(reply.request.id).unflatten(1, (len(self._taps), -1))
+            transcripts.append(
+                Transcript(prompt + reply.token_ids[:end], len(prompt), end is not None, self._taps, states)
+            )
+        return transcripts
+
+
+def replay(target: Target, transcripts: Sequence[Transcript], drafter: Drafter, draft_tokens: int) -> Acceptance:
+    sizes = [pages_for(len(transcript.tokens) + draft_tokens) for transcript in transcripts]
+    pages = [list(range(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+    cache = ModelCache(target.ops, drafter.cache_shape, sum(sizes), len(sizes))
+    sampler, rules = Sampler(target.ops, target.spec.vocab_size, coupled=True), Rules(GREEDY, 0)
+    counts: list[list[int | None]] = [[] for _ in transcripts]
+    for step in range(max(len(each.tokens) - each.num_prompt_tokens - 1 for each in transcripts)):
+        spans, states, queries = [], [], []
+        for id, each in enumerate(transcripts):
+            if (anchor := each.num_prompt_tokens + step) < len(each.tokens) - 1:
+                first = anchor - 1 if step else 0
+                spans.append(Span(id, each.tokens[first:anchor], chain_parents(anchor - first), first, pages[id]))
+                states.append(each.states[first:anchor, [each.taps.index(tap) for tap in drafter.taps]].flatten(1))
+                queries.append(DraftQuery(id, each.tokens[: anchor + 1], pages[id], draft_tokens, rules))
+        drafter.observe(Batch.of(spans), put(torch.cat(states), target.ops.device) if drafter.taps else None, cache)
+        for query, draft in zip(queries, drafter.propose(queries, cache, sampler), strict=True):
+            num_right = num_matching(draft.tokens, transcripts[query.request_id].tokens[len(query.tokens) :])
+            counts[query.request_id].append(num_right if draft.tokens else None)
+    for id in range(len(transcripts)):
+        drafter.release(id)
+    return Acceptance(counts)
