@@ -13,6 +13,7 @@ from foredraft.engine.loading import load, load_target
 from foredraft.engine.probe import PROMPTS, Probe
 from foredraft.engine.prompts import encode_conversation
 from foredraft.engine.replay import Acceptance, Transcriber, replay
+from foredraft.loops import loop_start
 from foredraft.models.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.engines import complete, greedy
@@ -76,9 +77,9 @@ def test_a_transcript_ends_where_its_reply_starts_to_loop(tiny_llama, tmp_path):
     loaded, _ = load_target(EngineConfig(model=model, drafter="none"))
     transcriber = Transcriber(loaded.target, loaded.tokenizer, loaded.limits(), [])
     (short,), (long,) = (transcriber.answer([[7]], max_tokens) for max_tokens in (8, 120))
-    assert (short.looped, len(short.tokens)) == (False, 9)
-    assert long.looped
-    assert len(long.tokens) <= 121 - 32
+    (plain,) = complete(loaded.engine(), [[7]], greedy(120))
+    assert (short.looped, short.tokens) == (False, [7, *plain.token_ids[:8]])
+    assert (long.looped, long.tokens) == (True, [7, *plain.token_ids[: loop_start(plain.token_ids)]])
 
 
 @pytest.mark.parametrize(
