@@ -66,8 +66,9 @@ $(BIN)/pip:
 	FOREDRAFT_REQUIRE_KERNELS=1 PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-# dflash and speculators are the tests' reference drafters. Their pins would replace ours, and their models need none.
+# The second line has the tests' references for drafters, adapters and quantised checkpoints. Their pins would replace
+# ours, and the parts that the tests use need none.
 .venv/tools.stamp: constraints.txt | .venv/product.stamp
-	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai schemathesis playwright matplotlib triton 'ray[serve]'
-	$(INSTALL) --no-deps dflash speculators
+	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai anthropic ollama schemathesis playwright matplotlib triton 'ray[serve]'
+	$(INSTALL) --no-deps dflash speculators peft accelerate compressed-tensors
 	touch $@
