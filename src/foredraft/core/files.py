@@ -16,7 +16,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def replacing(path: Path, *, contended: bool = False) -> Iterator[Path]:
+def replacing(path: Path, *, contended: bool = False, mode: int = 0o666) -> Iterator[Path]:
     """Yields a temporary path to write, which takes the place of `path` if the block ends well.
 
     It lies in a folder of its own, which also catches the temporary files of the library that writes it. Unless other
@@ -28,7 +28,7 @@ def replacing(path: Path, *, contended: bool = False) -> Iterator[Path]:
     try:
         remove_unfinished(folder)
         folder.mkdir()
-        temporary.touch()
+        temporary.touch(mode)
         usual_mode = temporary.stat().st_mode  # safetensors makes its files private
         yield temporary
         temporary.chmod(usual_mode)
