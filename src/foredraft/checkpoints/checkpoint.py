@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub."""
+"""A model's files, in a folder or on the Hugging Face hub, or its GGUF."""
 
 import json
 import logging
@@ -14,6 +14,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from foredraft.checkpoints import adapters
+from foredraft.checkpoints.gguf.finding import find_gguf
+from foredraft.checkpoints.gguf.model import GgufModel
 from foredraft.checkpoints.remembered import remembered
 from foredraft.core.config import DEFAULT_MODEL, Name
 from foredraft.core.errors import CheckpointError, PromptError
@@ -29,7 +31,8 @@ _SECONDS_BETWEEN_PROBES = 30  # after one that failed
 class Checkpoint:
     """Hub files are fetched one by one as they are needed, all from the revision of `config.json`.
 
-    A file that is already in the hub's cache is used without asking the network.
+    A file that is already in the hub's cache is used without asking the network. A GGUF has a `config` like the
+    others, and no files to `find`: whatever lies beside it may be another model's.
     """
 
     def __init__(self, name: Name) -> None:
@@ -38,18 +41,25 @@ class Checkpoint:
         self._was_cached = False
         self._unreachable: set[str] = set()
         self._next_probe_at = -math.inf
-        self.folder = Path(os.path.expanduser(self.name))
+        source = find_gguf(name)
+        self.gguf = GgufModel(source) if source else None
+        self.folder = source.path.parent if source else Path(os.path.expanduser(self.name))
         self._on_hub = not os.path.isdir(self.folder)
+        self.config = self.gguf.config if self.gguf else self._read_config(is_path=not isinstance(name, str))
+
+    def _read_config(self, is_path: bool) -> dict[str, Any]:
         if self._on_hub:
-            self.folder = self._find_on_hub(is_path=not isinstance(name, str))
+            self.folder = self._find_on_hub(is_path)
             self._revision = self.folder.name
         self._refuse_adapter()
         config = self.read_json("config.json")
         if config is None:
             raise CheckpointError(f"{self.name} has no config.json; name a model in the Hugging Face format")
-        self.config = config
+        return config
 
     def find(self, filename: str) -> Path | None:
+        if self.gguf:
+            return None
         path = self.folder / filename
         if self._on_hub and not path.is_file():
             self._download(filename)
@@ -57,6 +67,8 @@ class Checkpoint:
 
     def filenames(self) -> set[str]:
         """On the hub this asks the network, so it is for when the usual names have failed."""
+        if self.gguf:
+            return set()
         names = {path.name for path in self.folder.iterdir()}
         if self._on_hub and not self._unreachable:
             with suppress(Exception):  # a mirror may serve files and no lists
@@ -123,7 +135,9 @@ class Checkpoint:
 
     def _find_on_hub(self, is_path: bool) -> Path:
         if os.path.exists(self.folder):
-            raise CheckpointError(f"{self.name} is a file; name the folder that holds config.json and the weights")
+            raise CheckpointError(
+                f"{self.name} is a file, but no GGUF; name the folder that holds config.json and the weights"
+            )
         try:
             cached = None if is_path else huggingface_hub.try_to_load_from_cache(self.name, "config.json")
         except hub_errors.HFValidationError:

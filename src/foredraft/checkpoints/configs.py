@@ -190,11 +190,21 @@ def rotary(
         )
     axes = _axes(rope, multi_axis, size // 2) if multi_axis else []
     if rope["rope_type"] == "default":
-        return Rotary(base, 1.0 / base ** (torch.arange(0, size, 2).float() / size), axes=axes)
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+        frequencies, magnitude = 1.0 / base ** (torch.arange(0, size, 2).float() / size), 1.0
+    else:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
-    return Rotary(base, frequencies, magnitude, axes)
+        frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
+    return Rotary(base, _divided(config, frequencies), magnitude, axes)
+
+
+def _divided(config: Config, frequencies: torch.Tensor) -> torch.Tensor:
+    """A GGUF keeps what Llama 3's scaling does to each frequency, and not the keys that it came from."""
+    if (divisors := getattr(config, "rope_divisors", None)) is None:
+        return frequencies
+    if len(divisors) != len(frequencies) or not all(divisor > 0 for divisor in divisors):
+        raise CheckpointError(f"rope_freqs must have a number above 0 for each of {len(frequencies)} frequencies")
+    return frequencies / torch.tensor(divisors)
 
 
 def _axes(rope: Mapping[str, Any], multi_axis: MultiAxis, count: int) -> list[int]:

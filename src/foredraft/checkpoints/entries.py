@@ -16,7 +16,7 @@ from foredraft.ops.weight import Weight
 QUANTISED_MARK = {"foredraft.quantised": "1"}
 """In the metadata of a file whose I8 tensors are matrices as `Weight.stored` gives them, with that layout's version."""
 
-_PLAIN_FORMATS = {"F64": Format.FP32, "F32": Format.FP32, "F16": Format.FP16, "BF16": Format.BF16}
+PLAIN_FORMATS = {"F64": Format.FP32, "F32": Format.FP32, "F16": Format.FP16, "BF16": Format.BF16}
 # What some versions of a model's class save, although it follows from the config.
 _BUFFERS = re.compile(r"(^|\.)((original_)?inv_freq|(cos|sin)_cached|position_ids|causal_mask|_extra_state)$")
 
@@ -41,7 +41,7 @@ class Entry:
         return self.weight(False).floats() if self.format and self.format.is_quantised else self.read().float()
 
     def equals(self, other: "Entry") -> bool:
-        if self.kind == other.kind and self.kind in _PLAIN_FORMATS:  # a large table needs no wider copy
+        if self.kind == other.kind and self.kind in PLAIN_FORMATS:  # a large table needs no wider copy
             return torch.equal(self.read(), other.read())
         return torch.equal(self.numbers(), other.numbers())
 
@@ -76,7 +76,7 @@ def entries_of(file: TensorFile) -> Iterator[Entry]:
         if ours and kind == "I8" and len(shape) == 2 and not shape[1] % int8.group_bytes:
             yield Entry(file, name, kind, (shape[0], shape[1] // int8.group_bytes * int8.group_size), int8)
         elif not _BUFFERS.search(name):
-            yield Entry(file, name, kind, shape, _PLAIN_FORMATS.get(kind))
+            yield Entry(file, name, kind, shape, PLAIN_FORMATS.get(kind))
 
 
 def join_scales(model: str, entries: dict[str, Entry], quantisation: Quantisation) -> None:
@@ -96,7 +96,7 @@ def _fp8(model: str, name: str, values: Entry, scales: Entry | None, block: tupl
     if block:
         blocks = (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=False)))
     is_matrix = len(shape) == 2 or (len(shape) > 2 and block is not None)
-    if scales is None or not is_matrix or scales.shape != blocks or scales.kind not in _PLAIN_FORMATS:
+    if scales is None or not is_matrix or scales.shape != blocks or scales.kind not in PLAIN_FORMATS:
         raise TensorError(
             f"{model} stores {name} as FP8, so it needs {name}_scale_inv in floating point, of shape "
             f"{list(blocks)}; use a complete checkpoint, with the weight_block_size that belongs to it"

@@ -1,4 +1,4 @@
-"""One file of tensors: safetensors, or a pickle that `torch.save` wrote."""
+"""One file of tensors: safetensors, or a pickle that `torch.save` wrote. GGUF's is in gguf/container.py."""
 
 import pickle
 import zipfile
@@ -24,7 +24,7 @@ _KINDS = {
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
-    kind: str  # safetensors' name for the dtype
+    kind: str  # safetensors' name for the dtype, or GGUF's
 
 
 class TensorFile(ABC):
@@ -35,7 +35,7 @@ class TensorFile(ABC):
             self._opened_as = self._state()
             self.headers = self._read_headers()
         except (SafetensorError, OSError) as error:
-            raise _damaged(path, error) from error
+            raise damaged(path, error) from error
 
     def read(self, name: str) -> Tensor:
         """A vision tower is read long after the decoder, and must not come from the file's successor."""
@@ -117,7 +117,7 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
             "download it again, or save the model's state_dict() alone"
         ) from error
     except Exception as error:  # a broken pickle fails with many kinds of exception
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
     items = content.items() if isinstance(content, Mapping) else ()
     tensors = {name: value for name, value in items if isinstance(name, str) and isinstance(value, Tensor)}
     if not tensors:
@@ -127,6 +127,6 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _damaged(path: Path, error: Exception) -> CheckpointError:
+def damaged(path: Path, error: Exception) -> CheckpointError:
     reason = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
     return CheckpointError(f"{path} is cut off or damaged ({reason}); download it again")

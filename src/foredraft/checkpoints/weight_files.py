@@ -21,6 +21,8 @@ _NAMING_KEY = "transformers_weights"
 
 
 def weight_files(checkpoint: Checkpoint) -> list[Path]:
+    if checkpoint.gguf:
+        return [file.path for file in checkpoint.gguf.files]
     main = _main_file(checkpoint)
     if not _is_index(main):
         return [_needed(checkpoint, main)]
@@ -29,6 +31,8 @@ def weight_files(checkpoint: Checkpoint) -> list[Path]:
 
 def tensor_names(checkpoint: Checkpoint) -> Iterable[str]:
     """An index spares the download of the shards. Once they are here they are believed, as it may be another's."""
+    if checkpoint.gguf:
+        return [name for name, _ in checkpoint.gguf.entries()]
     if _is_index(main := _main_file(checkpoint)):
         shards = _shards(checkpoint, main)
         if not all((checkpoint.folder / shard).is_file() for shard in set(shards.values())):

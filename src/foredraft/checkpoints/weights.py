@@ -1,7 +1,7 @@
 """A checkpoint's tensors, read against the shapes that a config promises."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from foredraft.checkpoints import adapters, configs
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.entries import Entry, entries_of, join_scales
-from foredraft.checkpoints.tensor_files import open_tensor_file
+from foredraft.checkpoints.tensor_files import TensorFile, open_tensor_file
 from foredraft.checkpoints.weight_files import weight_files
 from foredraft.core.errors import InsufficientMemoryError, TensorError
 from foredraft.core.memory import format_bytes
@@ -27,13 +27,12 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, renamed: Mapping[str, str] | Callable[[str], str] | None = None) -> None:
         """`renamed` gives our name for a stored one, or maps the other beginnings that names may have to ours."""
         self._name = checkpoint.name
-        self.files = weight_files(checkpoint)
-        self._opened = [open_tensor_file(path) for path in self.files]
+        self._opened, stored = _stored(checkpoint)
+        self.files = [file.path for file in self._opened]
         self._entries: dict[str, Entry] = {}
         own_name = renamed if callable(renamed) else partial(_rename, renamed=renamed or {})
-        for file in self._opened:
-            for entry in entries_of(file):
-                self._add(own_name(entry.stored_name), entry)
+        for name, entry in stored:
+            self._add(own_name(name), entry)
         with configs.reading_config(checkpoint.name):
             self.quantisation = configs.quantisation(checkpoint.config)
         if self.quantisation:
@@ -129,6 +128,14 @@ class Weights:
                 f"{self._name} has both {other.stored_name} and {entry.stored_name}, and they differ; save it again"
             )
         self._entries[name] = entry
+
+
+def _stored(checkpoint: Checkpoint) -> tuple[Sequence[TensorFile], Iterable[tuple[str, Entry]]]:
+    """The files, and their tensors under the names that transformers saves."""
+    if checkpoint.gguf:
+        return checkpoint.gguf.files, checkpoint.gguf.entries()
+    files = [open_tensor_file(path) for path in weight_files(checkpoint)]
+    return files, ((entry.stored_name, entry) for file in files for entry in entries_of(file))
 
 
 def _rename(name: str, renamed: Mapping[str, str]) -> str:
