@@ -5,6 +5,7 @@ import pytest
 
 from foredraft.core.cache_entries import CacheEntry, Kind, limit_bytes, listed_entries, make_room
 from foredraft.core.errors import OptionError
+from foredraft.core.files import stamps
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +80,12 @@ def test_a_limit_that_is_no_size_is_refused(monkeypatch, text):
     monkeypatch.setenv("FOREDRAFT_CACHE_GB", text)
     with pytest.raises(OptionError, match="FOREDRAFT_CACHE_GB"):
         limit_bytes()
+
+
+def test_stamps_tell_a_change_that_keeps_the_size_and_the_time(tmp_path):
+    (path := tmp_path / "weights").write_bytes(content := bytes(1 << 20))
+    before, status = stamps([path]), path.stat()
+    assert stamps([path]) == before
+    path.write_bytes(content[:-1] + b"x")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert stamps([path]) != before
