@@ -12,7 +12,7 @@ from triton.runtime.errors import OutOfResources
 from foredraft import ForedraftError
 from foredraft.ops import cuda
 from foredraft.ops.cuda.launch import launch
-from foredraft.ops.formats import Format
+from foredraft.ops.cuda.product import FORMATS
 
 NVIDIA_SHARED_BYTES = 99 * 1024  # that a block may have on sm_86 and sm_89, which have the least
 ROCM_SHARED_BYTES = 64 * 1024
@@ -37,7 +37,7 @@ def test_every_kernel_compiles_and_fits_the_shared_memory_of_every_card(thorough
         precisions = {each["types"]["keys"] for each in attentions if each["constants"]["HEAD_SIZE"] == size}
         assert precisions == {"*fp32", "*bf16", "*fp16"}
     products = [each for each in made if (each["kernel"], each["architecture"]) == ("_multiply", 86)]
-    assert {each["constants"]["FORMAT"] for each in products} == {format.label for format in Format}
+    assert {each["constants"]["FORMAT"] for each in products} == {format.label for format in FORMATS}
 
 
 def test_a_kernel_that_does_not_fit_names_the_way_out():

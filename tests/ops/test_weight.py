@@ -55,7 +55,7 @@ def test_mxfp4_stands_for_the_numbers_of_its_specification():
     assert (weight.shape, weight.floats().flatten().tolist()) == ((2, 256), expected)
 
 
-@pytest.mark.parametrize("format", Format, ids=str)
+@pytest.mark.parametrize("format", [format for format in Format if not format.in_blocks], ids=str)
 def test_a_part_of_a_weight_has_that_part_of_its_numbers(format):
     weight = weight_in(format, torch.randn(2, 6, 192))
     numbers = weight.floats()

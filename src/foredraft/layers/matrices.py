@@ -13,7 +13,9 @@ from foredraft.ranks.group import Group
 
 CHANNELS = Split()
 
-_CHANNEL_UNIT = 64  # a cut there leaves every quantised group whole
+_CHANNEL_UNIT = 64  # a cut there leaves most quantised groups whole
+_BLOCK_UNITS = (256, 128)  # and there the larger ones too
+_MOST_IMBALANCE = 1.07  # of the largest rank's part against the mean, for the sake of whole blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,11 +72,20 @@ class Matrix:
 
 def own_slice(length: int, split: Split, group: Group) -> slice:
     if split.heads is None:
-        return group.share(length, _CHANNEL_UNIT)
+        return group.share(length, _channel_unit(length, group.size))
     head_size = length // split.heads
     first = group.rank * split.heads // group.size
     count = max(1, split.heads // group.size)
     return slice(first * head_size, (first + count) * head_size)
+
+
+def _channel_unit(length: int, num_ranks: int) -> int:
+    """It cannot depend on a format, since the matrices of one MLP may differ in that."""
+    for unit in _BLOCK_UNITS:
+        largest = -(-length // (unit * num_ranks)) * unit
+        if not length % unit and length >= unit * num_ranks and largest * num_ranks <= _MOST_IMBALANCE * length:
+            return unit
+    return _CHANNEL_UNIT
 
 
 def own_part(weight: Weight, group: Group) -> Weight:

@@ -5,6 +5,8 @@ A quantised row is cut into groups that share a scale, and padded with zeros to 
 - INT8 and FP8: one for each weight.
 - INT4: byte j of a group has value j in its high half and value j + 16 in its low half.
 - MXFP4: byte j of a group has the code of value 2j in its low half and that of value 2j + 1 in its high half.
+
+In the other formats a group is a block, as in a GGUF file: its bytes hold its scales too. See `blocks.py`.
 """
 
 from enum import Enum
@@ -24,6 +26,10 @@ MXFP4_NUMBERS = (*_MXFP4_SIZES, *(-size for size in _MXFP4_SIZES))
 """What each code stands for."""
 
 
+def _blocks(label: str, bits: int, size: int, num_bytes: int) -> tuple[str, int, int, torch.dtype, None, int]:
+    return label, bits, size, torch.uint8, None, num_bytes
+
+
 class Format(Enum):
     FP32 = "fp32", 32, 1, torch.float32, None
     BF16 = "bf16", 16, 1, torch.bfloat16, None
@@ -33,21 +39,76 @@ class Format(Enum):
     INT4 = "int4", 4, GROUP_SIZE, torch.uint8, torch.bfloat16
     MXFP4 = "mxfp4", 4, GROUP_SIZE, torch.uint8, torch.bfloat16
 
+    # GGUF's common types
+    Q4_0 = _blocks("Q4_0", 4, 32, 18)
+    Q4_1 = _blocks("Q4_1", 4, 32, 20)
+    Q5_0 = _blocks("Q5_0", 5, 32, 22)
+    Q5_1 = _blocks("Q5_1", 5, 32, 24)
+    Q8_0 = _blocks("Q8_0", 8, 32, 34)
+    Q4_K = _blocks("Q4_K", 4, 256, 144)
+    Q5_K = _blocks("Q5_K", 5, 256, 176)
+    Q6_K = _blocks("Q6_K", 6, 256, 210)
+    IQ4_NL = _blocks("IQ4_NL", 4, 32, 18)
+    IQ4_XS = _blocks("IQ4_XS", 4, 256, 136)
+
+    # Its rarer ones, which no backend multiplies as they are
+    Q2_K = _blocks("Q2_K", 2, 256, 84)
+    Q3_K = _blocks("Q3_K", 3, 256, 110)
+    IQ1_S = _blocks("IQ1_S", 1, 256, 50)
+    IQ1_M = _blocks("IQ1_M", 1, 256, 56)
+    IQ2_XXS = _blocks("IQ2_XXS", 2, 256, 66)
+    IQ2_XS = _blocks("IQ2_XS", 2, 256, 74)
+    IQ2_S = _blocks("IQ2_S", 2, 256, 82)
+    IQ3_XXS = _blocks("IQ3_XXS", 3, 256, 98)
+    IQ3_S = _blocks("IQ3_S", 3, 256, 110)
+    TQ1_0 = _blocks("TQ1_0", 2, 256, 54)
+    TQ2_0 = _blocks("TQ2_0", 2, 256, 66)
+    NVFP4 = _blocks("NVFP4", 4, 64, 36)
+    GGUF_MXFP4 = _blocks("MXFP4", 4, 32, 17)
+
+    # Bytes and an fp32 scale, without and with an fp32 minimum, to which most of those are widened
+    WIDE = _blocks("scaled bytes", 8, 16, 20)
+    WIDE_MIN = _blocks("offset bytes", 8, 16, 24)
+
+    # Unsigned integers, an fp32 scale and a zero point
+    U4_G32 = _blocks("uint4-g32", 4, 32, 21)
+    U4_G64 = _blocks("uint4-g64", 4, 64, 37)
+    U4_G128 = _blocks("uint4-g128", 4, 128, 69)
+    U8_G32 = _blocks("uint8-g32", 8, 32, 37)
+    U8_G64 = _blocks("uint8-g64", 8, 64, 69)
+    U8_G128 = _blocks("uint8-g128", 8, 128, 133)
+
     def __init__(
-        self, label: str, bits: int, group_size: int, value_dtype: torch.dtype, scale_dtype: torch.dtype | None
+        self,
+        label: str,
+        bits: int,
+        group_size: int,
+        value_dtype: torch.dtype,
+        scale_dtype: torch.dtype | None,
+        block_bytes: int = 0,
     ) -> None:
         self.label = label
         self.bits = bits
         self.group_size = group_size
         self.value_dtype = value_dtype
         self.scale_dtype = scale_dtype
+        self.block_bytes = block_bytes
 
     def __str__(self) -> str:
         return self.label
 
     @property
+    def in_blocks(self) -> bool:
+        return self.block_bytes > 0
+
+    @property
     def is_quantised(self) -> bool:
-        return self.scale_dtype is not None
+        return self.in_blocks or self.scale_dtype is not None
+
+    @property
+    def widened(self) -> "Format":
+        """The one in which backends keep it, with the very same numbers. For most formats, itself."""
+        return _WIDENED.get(self, self)
 
     @property
     def is_roundable(self) -> bool:
@@ -57,7 +118,7 @@ class Format(Enum):
     @property
     def rounds_inputs(self) -> bool:
         """Whether a CPU multiplies it in whole numbers, with `rounded_inputs`."""
-        return self in (Format.INT8, Format.INT4, Format.MXFP4)
+        return self.is_quantised and self is not Format.FP8
 
     @property
     def unquantised(self) -> "Format":
@@ -77,7 +138,7 @@ class Format(Enum):
     @property
     def value_bytes(self) -> int:
         """Of one group."""
-        return self.group_size * self.bits // 8
+        return self.block_bytes or self.group_size * self.bits // 8
 
     @property
     def group_bytes(self) -> int:
@@ -90,6 +151,28 @@ class Format(Enum):
 
 COMMON_FORMATS = (Format.FP32, Format.BF16, Format.INT8, Format.INT4, Format.MXFP4)
 """Those that every backend multiplies as they are."""
+
+_WIDENED = {
+    Format.GGUF_MXFP4: Format.MXFP4,
+    Format.Q2_K: Format.WIDE_MIN,
+    **dict.fromkeys((Format.Q3_K, Format.IQ3_S), Format.Q6_K),
+    **dict.fromkeys((Format.TQ1_0, Format.TQ2_0), Format.Q4_0),
+    **dict.fromkeys((Format.IQ1_S, Format.IQ1_M, Format.IQ2_XXS, Format.IQ2_XS, Format.IQ2_S), Format.WIDE),
+    **dict.fromkeys((Format.IQ3_XXS, Format.NVFP4), Format.WIDE),
+}
+
+BLOCK_FORMATS = tuple(format for format in Format if format.in_blocks and format.widened is format)
+"""Those that a backend may multiply as they are."""
+
+GROUPED_FORMATS = {(bits, size): Format[f"U{bits}_G{size}"] for bits in (4, 8) for size in (32, 64, 128)}
+"""Of AWQ, GPTQ and compressed-tensors, by bits and group size."""
+
+GGUF_FORMATS = {"F32": Format.FP32, "F16": Format.FP16, "BF16": Format.BF16} | {
+    format.label: format
+    for format in Format
+    if format.in_blocks and format not in (*GROUPED_FORMATS.values(), Format.WIDE, Format.WIDE_MIN)
+}
+"""By the name of a tensor's type."""
 
 
 def restored(format: Format, values: Tensor, scales: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The PyTorch twin of every kernel."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -12,7 +12,7 @@ from foredraft.core.batch import PAGE_SIZE, Visibility, pages_for
 from foredraft.ops.convolution import TorchConvolution
 from foredraft.ops.delta import TorchDeltaRule
 from foredraft.ops.device import HOST, put
-from foredraft.ops.formats import COMMON_FORMATS, Format, rounded_inputs
+from foredraft.ops.formats import BLOCK_FORMATS, COMMON_FORMATS, Format, rounded_inputs
 from foredraft.ops.gumbel import gumbel
 from foredraft.ops.protocol import (
     PLAIN_SCORING,
@@ -100,6 +100,9 @@ def _multiply(inputs: Tensor, weight: Weight) -> Tensor:
         return functional.linear(inputs, weight.values)
     if not weight.format.is_quantised and not on_host:
         return functional.linear(inputs.to(weight.format.dtype), weight.values).float()
+    if weight.order is not None:  # `NO_INPUT` counts from the end, where a zero is put
+        inputs = functional.pad(inputs, (0, 1))[:, weight.order]
+        weight = replace(weight, depth=weight.stored_depth, order=None)
     if weight.format.rounds_inputs:
         inputs = rounded_inputs(inputs)
     step = max(1, (_WIDENED_ELEMENTS if on_host else _WIDENED_ELEMENTS_ON_A_GPU) // weight.depth)
@@ -185,7 +188,7 @@ class TorchOps(TorchRowwise):
     def __init__(self, device: torch.device = HOST) -> None:
         self.device = device
         self.description = "torch" if device == HOST else f"torch ({device})"
-        self.formats: Collection[Format] = (*COMMON_FORMATS, *_NARROW_FLOATS.get(device.type, ()))
+        self.formats: Collection[Format] = (*COMMON_FORMATS, *BLOCK_FORMATS, *_NARROW_FLOATS.get(device.type, ()))
         self.device_race: DeviceRace | None = None
 
     def pack(
@@ -199,7 +202,7 @@ class TorchOps(TorchRowwise):
         def kept(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, copy=True)  # a copy lets go of the mapped checkpoint file
 
-        matrices = [weight.within(self.formats).rearranged(kept) for weight in weights]
+        matrices = [weight.within(self.formats, ordered=True).copied_to(self.device) for weight in weights]
         return TorchLinear(matrices, biases and [kept(bias) for bias in biases], norm, gate)
 
     def pack_experts(self, source: Callable[[int], Expert], routing: Routing, gate: Gate = SILU) -> Experts:

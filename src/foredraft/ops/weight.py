@@ -1,15 +1,18 @@
 """A weight as a value with a type: its format, its shape, and how ranks split it. Readers make it, backends pack it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from foredraft.ops import formats
+from foredraft.ops import blocks, formats, widening
+from foredraft.ops.blocks import Plane, Unpacked
 from foredraft.ops.formats import Format
+from foredraft.ops.groups import NO_INPUT, grouped
 
 _PLAIN_FORMATS = {format.dtype: format for format in Format if not format.is_quantised}
 _CHUNK_ELEMENTS = 1 << 17  # few enough to stay in the processor's cache
@@ -42,10 +45,13 @@ class Weight:
     values: Tensor  # [..., rows, depth]; if quantised, [..., rows, the bytes of all groups]
     scales: Tensor | None = None  # [..., rows, groups]
     split: Split | None = None  # None if every rank has all of it
+    order: Tensor | None = None  # int32: the input that each stored column of whole blocks reads, or `NO_INPUT`
 
     def __post_init__(self) -> None:
         format = self.format
-        groups = -(-self.depth // format.group_size)
+        if self.order is not None and (not format.in_blocks or len(self.order) % format.group_size):
+            raise ValueError(f"{len(self.order)} columns in an order of their own are no whole blocks of {format}")
+        groups = -(-self.stored_depth // format.group_size)
         width = groups * format.value_bytes // format.value_dtype.itemsize
         if self.values.dtype != format.value_dtype or self.values.shape[-1] != width:
             raise ValueError(f"{self.values.dtype} {list(self.values.shape)} are not rows of {self.depth} in {format}")
@@ -79,10 +85,28 @@ class Weight:
         return cls(Format.MXFP4, depth, blocks.flatten(-2), bits.view(torch.bfloat16))
 
     @classmethod
+    def of_gguf(cls, type_name: str, stored: Tensor) -> Self:
+        """From a tensor's bytes [..., rows, bytes], which it shares and does not read."""
+        format = formats.GGUF_FORMATS[type_name]
+        return cls.from_stored(format, stored.view(format.value_dtype))
+
+    @classmethod
+    def of_groups(cls, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, groups: int | Tensor) -> Self:
+        """The numbers `scale * (code - zero)`, from uint8 codes [rows, depth], and scales and zeros [rows, groups].
+
+        `groups` is their size, or each column's group.
+        """
+        depth = codes.shape[-1]
+        inputs = torch.arange(depth)
+        of_columns = inputs // groups if isinstance(groups, int) else groups.long()
+        parts = Unpacked(codes, scales, zeros=zeros.to(torch.uint8))
+        return cls._ordered(*grouped(parts, bits, of_columns, inputs), depth)
+
+    @classmethod
     def from_stored(cls, format: Format, stored: Tensor) -> Self:
         """The inverse of `stored`, for rows of whole groups."""
         if format.scale_dtype is None:
-            return cls(format, stored.shape[-1], stored)
+            return cls(format, stored.shape[-1] * stored.itemsize // format.group_bytes * format.group_size, stored)
         groups = stored.shape[-1] // format.group_bytes
         values, scales = stored.tensor_split([groups * format.value_bytes], dim=-1)
         return cls(format, groups * format.group_size, values, scales.clone().contiguous().view(format.scale_dtype))
@@ -91,13 +115,34 @@ class Weight:
     def joined(cls, parts: Sequence[Self]) -> Self:
         """The rows of weights of one format, end to end."""
         first = parts[0]
-        if any((part.format, part.depth) != (first.format, first.depth) for part in parts):
-            raise ValueError("only weights of one format and depth can be joined")
+        if not all(map(first.can_join, parts)):
+            raise ValueError("only weights of one format, depth and order can be joined")
         if len(parts) == 1:
             return first
         scales = [part.scales for part in parts if part.scales is not None]
         values = torch.cat([part.values for part in parts], dim=-2)
         return replace(first, values=values, scales=torch.cat(scales, dim=-2) if scales else None)
+
+    @classmethod
+    def runs(cls, weights: Iterable[Self]) -> list[list[Self]]:
+        """Neighbours that can be joined."""
+        runs: list[list[Self]] = []
+        for weight in weights:
+            if not runs or not weight.can_join(runs[-1][0]):
+                runs.append([])
+            runs[-1].append(weight)
+        return runs
+
+    def can_join(self, other: "Weight") -> bool:
+        if (self.format, self.depth) != (other.format, other.depth):
+            return False
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return torch.equal(self.order, other.order)
+
+    @property
+    def stored_depth(self) -> int:
+        return self.depth if self.order is None else len(self.order)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -115,26 +160,58 @@ class Weight:
         return self.rearranged(lambda tensor: tensor[..., which, :])
 
     def columns(self, part: slice) -> Self:
-        """In the same format if the cuts fall between groups, and otherwise exactly, in fp32."""
+        """Exactly. A block that is cut is kept whole, with an order. Other groups that are cut give fp32."""
         start, stop, _ = part.indices(self.depth)
         size, width = self.format.group_size, self.format.value_bytes
-        if self.scales is None:
+        if not self.format.is_quantised:
             return replace(self, depth=stop - start, values=self.values[..., start:stop])
-        if start % size or (stop % size and stop < self.depth):
-            return self.to(Format.FP32).columns(part)
+        if self.order is not None or start % size or (stop % size and stop < self.depth):
+            return self._cut_blocks(start, stop) if self.format.in_blocks else self.to(Format.FP32).columns(part)
         first, end = start // size, -(-stop // size)
         values = self.values[..., first * width : end * width]
-        return replace(self, depth=stop - start, values=values, scales=self.scales[..., first:end])
+        scales = None if self.scales is None else self.scales[..., first:end]
+        return replace(self, depth=stop - start, values=values, scales=scales)
+
+    def permuted(self, sources: Tensor) -> Self:
+        """Exactly, with column `sources[j]` as column j. Whole blocks are moved, and others get an order."""
+        format, size = self.format, self.format.group_size
+        if not format.is_quantised:
+            return replace(self, values=self.values[..., sources])
+        moved = sources[::size] // size
+        in_whole_blocks = torch.equal(sources, (moved[:, None] * size + torch.arange(size)).flatten())
+        if format.in_blocks and self.order is None and in_whole_blocks:
+            return replace(self, values=self._blocks(moved))
+        if not format.widened.in_blocks:
+            return self.to(Format.FP32).permuted(sources)
+        inputs = self._inputs()
+        return replace(self, order=torch.where(inputs == NO_INPUT, NO_INPUT, sources.argsort()[inputs]).int())
 
     def rearranged(self, change: Callable[[Tensor], Tensor]) -> Self:
         """With `change` applied to the values and the scales alike. It must leave their last axis as it is."""
         return replace(self, values=change(self.values), scales=None if self.scales is None else change(self.scales))
 
+    def copied_to(self, device: torch.device) -> Self:
+        """A contiguous copy, which lets go of the mapped checkpoint file."""
+        copy = self.rearranged(lambda tensor: tensor.to(device, copy=True, memory_format=torch.contiguous_format))
+        return copy if self.order is None else replace(copy, order=self.order.to(device))
+
+    def unpacked(self) -> Unpacked:
+        """Its own integers and scales, for one of `BLOCK_FORMATS`. They take a byte each: ask for few rows at once."""
+        return blocks.unpacked(self.format, self.values)
+
     def floats(self) -> Tensor:
         """The numbers that it stands for, in float32."""
-        if self.scales is None:
+        if self.format.widened is not self.format:
+            return self.widened().floats()
+        if self.scales is not None:
+            return formats.restored(self.format, self.values, self.scales)[..., : self.depth]
+        if not self.format.in_blocks:
             return self.values.float()
-        return formats.restored(self.format, self.values, self.scales)[..., : self.depth]
+        stored = self.unpacked().floats()
+        if self.order is not None:  # padding goes to one more column
+            places = self.order.long() % (self.depth + 1)
+            stored = stored.new_empty((*self.shape[:-1], self.depth + 1)).index_copy_(-1, places, stored)
+        return stored[..., : self.depth]
 
     def stored(self) -> Tensor:
         """One tensor for a file, in which a quantised row has all of its values and then all of its scales."""
@@ -143,21 +220,88 @@ class Weight:
         return torch.cat([self.values, self.scales.contiguous().view(self.values.dtype)], dim=-1)
 
     def to(self, format: Format) -> Self:
-        """Itself, if it has that format. For FP8 or MXFP4, to which nothing is rounded, others become bf16."""
+        """Itself, if it has that format. For a quantised one to which nothing is rounded, others become bf16."""
         if format is self.format:
             return self
-        if not format.is_roundable:
-            numbers = self.values if self.scales is None else self.floats()
-            return replace(self, format=format.unquantised, values=numbers.to(format.dtype), scales=None)
+        if format is self.format.widened:
+            return self.widened()
+        if format.is_roundable:
+            return self._by_chunks(lambda part: type(self)(format, part.depth, *formats.rounded(format, part.floats())))
+        if self.format.is_quantised:
+            return self._by_chunks(lambda part: self.of(part.floats().to(format.dtype)))
+        return replace(self, format=format.unquantised, values=self.values.to(format.dtype))
+
+    def widened(self) -> Self:
+        """The same numbers in `format.widened`."""
+        format = self.format
+        if format.widened is format:
+            return self
+        if format is Format.GGUF_MXFP4:
+            return self._by_chunks(lambda part: part._as_mxfp4())
+        return self._by_chunks(lambda part: part._in_wider_blocks())
+
+    def unordered(self) -> Self:
+        """Itself, if its columns are in the inputs' order, and otherwise the same numbers in fp32."""
+        return self if self.order is None else self.to(Format.FP32)
+
+    def within(self, kept: Collection[Format], *, ordered: bool = False) -> Self:
+        """In one of these formats, and with an order only if `ordered`. The last resort is fp32, or bf16 for FP8."""
+        weight = self.widened() if ordered else self.widened().unordered()
+        if weight.format in kept:
+            return weight
+        return weight.to(Format.BF16 if weight.format is Format.FP8 else Format.FP32)
+
+    def _by_chunks(self, convert: Callable[[Self], Self]) -> Self:
+        """Converted a few rows at a time, so that no more than the result is ever held."""
         flat = self.rearranged(lambda tensor: tensor.flatten(0, -2))
         step = max(1, _CHUNK_ELEMENTS // self.depth)
-        chunks = (flat.rows(slice(start, start + step)).floats() for start in range(0, flat.num_rows, step))
-        pieces = zip(*(formats.rounded(format, chunk) for chunk in chunks), strict=True)
-        values, scales = (torch.cat(piece).view(*self.shape[:-1], -1) for piece in pieces)
-        return replace(self, format=format, values=values, scales=scales)
+        first = convert(flat.rows(slice(step)))
+        whole = first.rearranged(lambda tensor: tensor.new_empty((flat.num_rows, tensor.shape[-1])))
+        for start in range(0, flat.num_rows, step):
+            rows = slice(start, start + step)
+            part = convert(flat.rows(rows)) if start else first
+            whole.values[rows] = part.values
+            if whole.scales is not None and part.scales is not None:
+                whole.scales[rows] = part.scales
+        return replace(whole.rearranged(lambda tensor: tensor.view(*self.shape[:-1], -1)), split=self.split)
 
-    def within(self, kept: Collection[Format]) -> Self:
-        """Itself, if its format is among these. Otherwise fp16 is widened to fp32, and FP8 to bf16."""
-        if self.format in kept:
-            return self
-        return self.to(Format.BF16 if self.format.is_quantised else Format.FP32)
+    def _in_wider_blocks(self) -> Self:
+        format = self.format.widened
+        num_blocks = -(-self.stored_depth // format.group_size)
+        values = widening.widened(self.format, self.values)[..., : num_blocks * format.group_bytes]
+        return replace(self, format=format, values=values)
+
+    def _as_mxfp4(self) -> Self:
+        stored = torch.unflatten(self.values, -1, (-1, self.format.group_bytes))
+        codes = torch.empty_like(stored[..., 1:])
+        Plane(0, 4, 1).write(codes, Plane(1, 4, 16).read(stored, self.format.group_size))
+        return self.of_mxfp4(codes, stored[..., 0])
+
+    def _cut_blocks(self, start: int, stop: int) -> Self:
+        format = self.format
+        if format is Format.GGUF_MXFP4:
+            return self.widened().columns(slice(start, stop))
+        size = format.group_size
+        inputs = self._inputs()
+        inputs = torch.where((inputs >= start) & (inputs < stop), inputs - start, NO_INPUT).int()
+        if format in formats.GROUPED_FORMATS.values():
+            regrouped = grouped(self.unpacked(), format.bits, torch.arange(len(inputs)) // size, inputs)
+            return replace(self._ordered(*regrouped, stop - start), split=self.split)
+        used = (inputs.view(-1, size) != NO_INPUT).any(1)
+        order = inputs.view(-1, size)[used].flatten()
+        return replace(self._ordered(format, self._blocks(used), order, stop - start), split=self.split)
+
+    def _blocks(self, which: Tensor) -> Tensor:
+        return torch.unflatten(self.values, -1, (-1, self.format.group_bytes))[..., which, :].flatten(-2)
+
+    def _inputs(self) -> Tensor:
+        """Its order, whether it has one of its own or not."""
+        if self.order is not None:
+            return self.order
+        return functional.pad(torch.arange(self.depth), (0, -self.depth % self.format.group_size), value=NO_INPUT)
+
+    @classmethod
+    def _ordered(cls, format: Format, values: Tensor, order: Tensor, depth: int) -> Self:
+        """With the order only if it changes something."""
+        is_plain = torch.equal(order[:depth], torch.arange(depth, dtype=order.dtype))
+        return cls(format, depth, values, order=None if is_plain else order)
