@@ -3,6 +3,7 @@
 from typing import Any
 
 from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.gguf import vocabulary_settings
 from foredraft.core.errors import CheckpointError, OptionError
 from foredraft.core.request import MODEL_DEFAULTS, SamplingParams
 
@@ -23,7 +24,7 @@ def end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[i
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     """Empty for a model that asks for nothing."""
-    declared = checkpoint.read_json(_FILE) or {}
+    declared = vocabulary_settings.sampling(checkpoint.gguf) if checkpoint.gguf else checkpoint.read_json(_FILE) or {}
     defaults = {name: declared[name] for name in MODEL_DEFAULTS if declared.get(name) is not None}
     if declared.get("do_sample"):
         defaults.setdefault("temperature", 1.0)
@@ -34,5 +35,6 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         SamplingParams(**defaults)
     except OptionError as error:
-        raise CheckpointError(f"in {_FILE} of {checkpoint.name}, {error}; correct the file") from None
+        source = "the sampling defaults" if checkpoint.gguf else _FILE
+        raise CheckpointError(f"in {source} of {checkpoint.name}, {error}; correct the file") from None
     return defaults

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from foredraft.chat.template import ChatTemplate
 from foredraft.checkpoints.added_tokens import misread_tokens, respelled
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.generation_config import end_tokens, sampling_defaults
+from foredraft.checkpoints.gguf import vocabulary_settings
 from foredraft.checkpoints.tokenizer_files import load_tokenizer
 from foredraft.core.errors import CheckpointError, PromptError
 
@@ -36,7 +38,10 @@ class Tokenizer:
         if vision and not checkpoint.find("chat_template.jinja"):  # the tokenizer's own may be the text model's
             template = (checkpoint.read_json("chat_template.json") or {}).get("chat_template")
             self._tokenizer.chat_template = template or self._tokenizer.chat_template
-        declared_ends = end_tokens(checkpoint, self._tokenizer.eos_token_id)
+        if checkpoint.gguf:
+            declared_ends = vocabulary_settings.end_tokens(checkpoint.gguf, self.special_tokens)
+        else:
+            declared_ends = end_tokens(checkpoint, self._tokenizer.eos_token_id)
         self.sampling_defaults = sampling_defaults(checkpoint)
         defaults = ChatOptions.of(reasoning, variables)
         self.template = ChatTemplate(self._name, self._tokenizer, declared_ends, defaults, vision=vision)
@@ -117,7 +122,15 @@ class Tokenizer:
 
     def render(self, dialogue: Dialogue, options: ChatOptions = NO_OPTIONS) -> str:
         """The conversation in the model's chat template, for `encode`. By default it asks for the next turn."""
+        source = self._checkpoint.gguf.source if self._checkpoint.gguf else None
         if not self.template.source:
             advice = "continue text instead, with --raw on generate, bench or train, or with LLM.generate"
+            if source and source.template:
+                raise CheckpointError(
+                    f"{self._name} has a chat template only in Ollama's own language, which is not supported; "
+                    f"use the model's GGUF file from huggingface.co, or {advice}"
+                )
             raise self._checkpoint.lacking("chat_template.jinja", f"{self._name} has no chat template; {advice}")
+        if source and source.system and dialogue.turns[0]["role"] not in ("system", "developer"):
+            dialogue = replace(dialogue, turns=[{"role": "system", "content": source.system}, *dialogue.turns])
         return self.template.render(dialogue, options)

@@ -5,18 +5,33 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import pre_tokenizers
+from tokenizers import Tokenizer, pre_tokenizers
 from transformers import TokenizersBackend
 
 from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.gguf.container import Container
+from foredraft.checkpoints.gguf.vocabulary import token_id
+from foredraft.checkpoints.gguf.vocabulary_cache import cached_tokenizer
+from foredraft.checkpoints.gguf.vocabulary_settings import chat_templates
 from foredraft.core.errors import CheckpointError
 
 _SETTINGS_FILES = ("config.json", "chat_template.jinja", "special_tokens_map.json", "tokenizer_config.json")
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _MORE_TEMPLATES = "additional_chat_templates"
+_TEMPLATE_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+class _Built(TokenizersBackend):
+    """Given as `tokenizer_object`, a backend would be copied, which takes longer than loading it."""
+
+    def __init__(self, backend: Tokenizer, **settings: Any) -> None:
+        self._tokenizer = backend
+        super().__init__(**settings)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    if checkpoint.gguf:
+        return _from_gguf(checkpoint.name, checkpoint.gguf.container)
     if not _has_its_template(checkpoint):
         for filename in _SETTINGS_FILES:
             checkpoint.find(filename)
@@ -48,6 +63,16 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             "set TMPDIR to a folder with room" if isinstance(error, OSError) and error.errno else "download it again"
         )
         raise CheckpointError(f"the tokenizer of {checkpoint.name} does not load ({error}); {advice}") from error
+
+
+def _from_gguf(name: str, container: Container) -> TokenizersBackend:
+    backend = cached_tokenizer(name, container)
+    added = backend.get_added_tokens_decoder()
+    ids = {variable: token_id(container.metadata, role) for variable, role in _TEMPLATE_VARIABLES.items()}
+    named = {variable: added[id] for variable, id in ids.items() if id in added and added[id].special}
+    return _Built(
+        backend, **{"bos_token": None, "eos_token": None, **named}, chat_template=chat_templates(container.metadata)
+    )
 
 
 def _has_its_template(checkpoint: Checkpoint) -> bool:
