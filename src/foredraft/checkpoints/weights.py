@@ -1,7 +1,8 @@
 """A checkpoint's tensors, read against the shapes that a config promises."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -14,13 +15,11 @@ from foredraft.checkpoints.tensor_files import TensorFile, open_tensor_file
 from foredraft.checkpoints.weight_files import weight_files
 from foredraft.core.errors import InsufficientMemoryError, TensorError
 from foredraft.core.memory import format_bytes
-from foredraft.layers.loader import Precision
 from foredraft.layers.outline import Shapes
+from foredraft.layers.precision import Precision
 from foredraft.ops.device import HOST, free_bytes
 from foredraft.ops.formats import Format
 from foredraft.ops.weight import Weight
-
-PRECISIONS = {str(format): format for format in (Format.FP32, Format.BF16, Format.INT8, Format.INT4)}
 
 
 class Weights:
@@ -74,24 +73,22 @@ class Weights:
                 raise TensorError(f"{self._name} has numbers that are not finite in {name}; download it again")
 
     def precision(self, option: str, supported: Collection[Format]) -> Precision:
-        """`auto` keeps what is stored. A backend that cannot keep them widens fp16 to fp32, and FP8 to bf16."""
-        if option != "auto":
-            return chosen_precision(option)
-        matrices = (entry for entry in self._entries.values() if len(entry.shape) >= 2 and min(entry.shape) > 1)
-        stored = {entry.format for entry in matrices}
-        kept = [format for format in supported if format.is_quantised]
-        if Format.INT8 in stored:
-            return Precision(Format.INT8, kept)
-        if Format.FP8 in stored:
-            return Precision(Format.FP8 if Format.FP8 in supported else Format.BF16, kept)
-        plain = stored - set(kept)
-        if plain == {Format.FP16} and Format.FP16 in supported:
-            return Precision(Format.FP16, kept)
-        return Precision(Format.BF16 if plain <= {Format.BF16} else Format.FP32, kept)
+        stored: Counter[Format] = Counter()
+        for entry in self._entries.values():
+            if entry.format and len(entry.shape) >= 2:
+                stored[entry.format] += math.prod(entry.shape)
+        return Precision.chosen(option, stored, supported)
 
-    def formats(self, names: Iterable[str], precision: Precision) -> dict[str, Format]:
+    def stored_format(self, name: str) -> Format:
+        """Of a checked tensor."""
+        return self._entries[name].format or Format.FP32
+
+    def formats(self, shapes: Shapes, precision: Precision, tables: Container[str] = ()) -> dict[str, Format]:
         """Those that checked tensors will be kept in."""
-        return {name: precision.of_matrix(self._entries[name].format or Format.FP32) for name in names}
+        return {
+            name: (precision.of_table if name in tables else precision.of_matrix)(name, shape, self.stored_format(name))
+            for name, shape in shapes.items()
+        }
 
     def weight(self, name: str, *, transposed: bool = False) -> Weight:
         """Mapped from the file, in the format that it has there."""
@@ -140,12 +137,6 @@ def _stored(checkpoint: Checkpoint) -> tuple[Sequence[TensorFile], Iterable[tupl
 
 def _rename(name: str, renamed: Mapping[str, str]) -> str:
     return next((new + name.removeprefix(old) for old, new in renamed.items() if name.startswith(old)), name)
-
-
-def chosen_precision(option: str) -> Precision:
-    """Rounding MXFP4 again would only lose, or cost memory too."""
-    format = PRECISIONS[option]
-    return Precision(format, (Format.MXFP4,) if format.is_quantised else ())
 
 
 def weight_bytes(shapes: Shapes, formats: Format | Mapping[str, Format]) -> int:

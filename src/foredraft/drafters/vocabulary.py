@@ -9,7 +9,8 @@ from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.weights import Weights, require_memory
 from foredraft.core.errors import DrafterMismatchError, TensorError
 from foredraft.drafters.spec import FeatureSpec
-from foredraft.layers.loader import Loader, Precision
+from foredraft.layers.loader import Loader
+from foredraft.layers.precision import Precision
 from foredraft.ops.formats import Format
 from foredraft.ops.protocol import Ids, Linear, Ops
 from foredraft.ops.weight import Weight
@@ -57,7 +58,8 @@ class DraftVocabulary:
 
 
 def shrinks_head(target: Target, format: Format) -> bool:
-    return format is not Format.FP8 and format.bytes_per_weight < target.format.for_tables.bytes_per_weight
+    can_become = format.is_roundable or not format.is_quantised
+    return can_become and format.bytes_per_weight < target.formats[HEAD].bytes_per_weight
 
 
 def copy_of_head(target: Target, ids: Ids, format: Format) -> Linear:

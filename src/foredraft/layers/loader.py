@@ -1,7 +1,7 @@
 """From the names and sizes that a block gives to a backend's operands, or only to an outline of them."""
 
 import copy
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Protocol, Self, cast
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foredraft.layers.matrices import Matrix, own_part, own_slice
 from foredraft.layers.outline import Outline
+from foredraft.layers.precision import Precision
 from foredraft.layers.ranked import Branch, SplitTable, Summed
 from foredraft.ops.formats import Format
 from foredraft.ops.protocol import Expert, Experts, Gate, Linear, Norm, Ops, Routing
@@ -45,19 +46,6 @@ class Tensors:
 
     def numbers(self, name: str) -> Tensor:
         return self.by_name[name].float()
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The format that each matrix of a model is kept in."""
-
-    format: Format
-    kept: Collection[Format] = ()  # those that stay as they are stored, whatever the others become
-
-    def of_matrix(self, stored: Format) -> Format:
-        if stored in self.kept:
-            return stored
-        return self.format if self.format.is_roundable else self.format.unquantised
 
 
 Rounding = Callable[[str, Weight, Format], Weight]
@@ -198,14 +186,15 @@ class Loader:
 
     def _pack_table(self, name: str, num_tokens: int) -> Linear:
         weight = self._source.weight(name)
-        format = self._precision.format.for_tables
+        format = self._precision.of_table(name, weight.shape, weight.format)
         own = self.ops.pack([self._rounded(name, weight, format).rows(self._group.share(num_tokens)).to(format)])
         return own if self._group.size == 1 else SplitTable(self._group, own, num_tokens)
 
     def _read(self, name: str, transposed: bool, exact: bool) -> tuple[Weight, Format]:
         """A whole tensor, and the format for its parts. It is mapped from a file, so only those become resident."""
         weight = self._source.weight(name, transposed=transposed)
-        format = self._precision.format.unquantised if exact else self._precision.of_matrix(weight.format)
+        precision = self._precision
+        format = precision.of_exact(weight.format) if exact else precision.of_matrix(name, weight.shape, weight.format)
         return self._rounded(name, weight, format), format
 
     def _rounded(self, name: str, weight: Weight, format: Format) -> Weight:

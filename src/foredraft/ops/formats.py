@@ -9,6 +9,7 @@ A quantised row is cut into groups that share a scale, and padded with zeros to 
 In the other formats a group is a block, as in a GGUF file: its bytes hold its scales too. See `blocks.py`.
 """
 
+from collections.abc import Collection
 from enum import Enum
 
 import torch
@@ -109,6 +110,12 @@ class Format(Enum):
     def widened(self) -> "Format":
         """The one in which backends keep it, with the very same numbers. For most formats, itself."""
         return _WIDENED.get(self, self)
+
+    def among(self, supported: Collection["Format"]) -> "Format":
+        """The one that a backend with these keeps it in. The last resort is fp32, or bf16 for FP8."""
+        if self.widened in supported:
+            return self.widened
+        return Format.BF16 if self is Format.FP8 else Format.FP32
 
     @property
     def is_roundable(self) -> bool:

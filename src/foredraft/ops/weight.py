@@ -221,7 +221,7 @@ class Weight:
 
     def to(self, format: Format) -> Self:
         """Itself, if it has that format. For a quantised one to which nothing is rounded, others become bf16."""
-        if format is self.format:
+        if format is self.format or self._is_regrouped(format):
             return self
         if format is self.format.widened:
             return self.widened()
@@ -245,11 +245,12 @@ class Weight:
         return self if self.order is None else self.to(Format.FP32)
 
     def within(self, kept: Collection[Format], *, ordered: bool = False) -> Self:
-        """In one of these formats, and with an order only if `ordered`. The last resort is fp32, or bf16 for FP8."""
-        weight = self.widened() if ordered else self.widened().unordered()
-        if weight.format in kept:
-            return weight
-        return weight.to(Format.BF16 if weight.format is Format.FP8 else Format.FP32)
+        """As a backend with these formats keeps it. Only an `ordered` one takes an order of columns."""
+        return self.to(self.format.among(kept) if ordered or self.order is None else Format.FP32)
+
+    def _is_regrouped(self, format: Format) -> bool:
+        """Whether it may be a part of a weight in that format, whose groups a cut has made smaller."""
+        return format.bits == self.format.bits and {format, self.format} <= set(formats.GROUPED_FORMATS.values())
 
     def _by_chunks(self, convert: Callable[[Self], Self]) -> Self:
         """Converted a few rows at a time, so that no more than the result is ever held."""

@@ -13,12 +13,13 @@ from foredraft.cache.model import ModelCache
 from foredraft.cache.recurrent import RecurrentPass
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.quantised_cache import QuantisedCache
-from foredraft.checkpoints.weights import chosen_precision, require_memory, weight_bytes
+from foredraft.checkpoints.weights import require_memory, weight_bytes
 from foredraft.core.batch import Batch
 from foredraft.core.errors import CheckpointError
 from foredraft.core.progress import showing_progress
 from foredraft.layers.attention import PagedAttention
-from foredraft.layers.loader import Loader, Precision
+from foredraft.layers.loader import Loader
+from foredraft.layers.precision import Precision, report_conversions
 from foredraft.layers.stack import Addends, Context
 from foredraft.ops.device import HOST, put
 from foredraft.ops.formats import Format
@@ -54,9 +55,12 @@ class Target(Mirrored):
         chosen = weights.precision(precision, ops.formats)
         tables = {spec.embedding_name, HEAD, *spec.outline.tables}
         self.format = chosen.format  # of most weights
-        self.formats = weights.formats(shapes, chosen) | dict.fromkeys(tables, chosen.format.for_tables)  # by tensor
+        self.formats = weights.formats(shapes, chosen, tables)  # by tensor
+        self.formats.setdefault(HEAD, self.formats[spec.embedding_name])
         self.weight_bytes = weight_bytes(shapes, self.formats)  # of all ranks
         require_memory(spec.name, shapes, self.formats, ops.device, group.size)
+        if group.rank == 0:
+            report_conversions(spec.name, shapes, weights.stored_format, self.formats)
 
         self.ops = ops
         self.spec = spec
@@ -181,8 +185,8 @@ def _images(batch: Batch, ahead: int) -> Images:
 def require_least_memory(ops: Ops, spec: TargetSpec, precision: str, num_ranks: int = 1) -> None:
     """The least that a model can need is known from its config, which spares a hopeless download."""
     stored = spec.quantisation.format if spec.quantisation else Format.BF16
-    chosen = Precision(Format.BF16, ops.formats) if precision == "auto" else chosen_precision(precision)
     shapes = spec.tensor_shapes(own_head=not spec.tied)
     quantised = spec.outline.read_shares if stored is Format.MXFP4 else shapes  # MXFP4 is for experts alone
-    formats = dict.fromkeys(shapes, chosen.format) | dict.fromkeys(quantised, chosen.of_matrix(stored))
+    chosen = Precision.chosen(precision, {stored: 1}, ops.formats)
+    formats = dict.fromkeys(shapes, chosen.format) | dict.fromkeys(quantised, chosen.kept.get(stored, chosen.format))
     require_memory(spec.name, shapes, formats, ops.device, 1 if ops.device == HOST else num_ranks)

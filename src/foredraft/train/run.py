@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from foredraft.checkpoints.weights import PRECISIONS
 from foredraft.core.config import DRAFTER_KEYWORDS, EngineConfig, lasting
 from foredraft.core.errors import InsufficientMemoryError, OptionError
 from foredraft.drafters.selection import Selected
 from foredraft.engine.loading import load_target
+from foredraft.layers.precision import PRECISIONS
 from foredraft.train import budget, evaluation, export, initial
 from foredraft.train.ancestor import Ancestor
 from foredraft.train.arithmetic import TrainingOps

@@ -10,7 +10,8 @@ from torch.nn import functional
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash2 import DFlash2Blocks, DFlash2Spec, Selector
 from foredraft.drafters.dspark import DSparkSpec, MarkovHead
-from foredraft.layers.loader import Loader, Precision, Tensors
+from foredraft.layers.loader import Loader, Tensors
+from foredraft.layers.precision import Precision
 from foredraft.ops.device import put
 from foredraft.ops.formats import Format
 from foredraft.train.blocks import BlockAttention
