@@ -9,6 +9,7 @@ from foredraft.server.api.app import create_app
 from foredraft.server.settings import ServerConfig
 
 COMMANDS = typer.main.get_command(app).commands
+COMMANDS = COMMANDS | {f"cache {name}": command for name, command in COMMANDS["cache"].commands.items()}
 
 
 def flags(command):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from foredraft import __version__
-from foredraft.cli import bench, chat, doctor, foreign_flags, generate, serve, streams, train
+from foredraft.cli import bench, cache, chat, doctor, foreign_flags, generate, serve, streams, train
 from foredraft.cli.options import with_option_groups
 from foredraft.cli.terminal import report_error, showing_log
 from foredraft.core.errors import ForedraftError
@@ -26,6 +26,7 @@ app = typer.Typer(
 )
 for command in (generate.generate, chat.chat, serve.serve, bench.bench, train.train, doctor.doctor):
     app.command()(with_option_groups(command))
+app.add_typer(cache.app, name="cache")
 
 
 # Typer's own help option is validated with pydantic, whose import would double the time to a command's help.
