@@ -69,6 +69,6 @@ $(BIN)/pip:
 # The second line has the tests' references for drafters, adapters and quantised checkpoints. Their pins would replace
 # ours, and the parts that the tests use need none.
 .venv/tools.stamp: constraints.txt | .venv/product.stamp
-	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai anthropic ollama schemathesis playwright matplotlib triton 'ray[serve]'
+	$(INSTALL) pytest pytest-xdist hypothesis ruff mypy types-psutil import-linter scipy loguru openai anthropic ollama sentencepiece schemathesis playwright matplotlib triton 'ray[serve]'
 	$(INSTALL) --no-deps dflash speculators peft accelerate compressed-tensors
 	touch $@
