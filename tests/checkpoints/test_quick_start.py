@@ -16,6 +16,7 @@ from foredraft.checkpoints.rope_keys import with_one_rope
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.core.config import DEFAULT_MODEL
 from tests.support import tiny
+from tests.support.engines import REAL_CONFIGS
 
 BUNDLED = Path(foredraft.drafters.__file__).parent / "bundled" / "smollm2-360m-instruct"
 CHANGES = [
@@ -29,12 +30,13 @@ CHANGES = [
 ]
 READ = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings", "hidden_act"}
 READ |= {"num_attention_heads", "num_key_value_heads", "attention_bias", "mlp_bias", "rms_norm_eps", "layer_types"}
-READ |= {"sliding_window", "tie_word_embeddings", "rope_parameters"}
+READ |= {"sliding_window", "tie_word_embeddings", "rope_parameters", "no_rope_layers"}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "smollm3", "qwen3"])
 def test_a_plain_config_is_transformers_own_or_is_left_to_it(tiny_llama, model_type):
-    whole = json.loads(((tiny_llama if model_type == "llama" else BUNDLED) / "config.json").read_text())
+    folder = {"llama": tiny_llama, "smollm3": REAL_CONFIGS / "SmolLM3-3B", "qwen3": BUNDLED}[model_type]
+    whole = json.loads((folder / "config.json").read_text())
     del whole["model_type"]
     assert plain_config(model_type, with_one_rope(whole))
     lacking = [{key: value for key, value in whole.items() if key != left_out} for left_out in whole]
@@ -45,7 +47,7 @@ def test_a_plain_config_is_transformers_own_or_is_left_to_it(tiny_llama, model_t
                 key: getattr(reference, key, None) for key in READ
             }
             assert (getattr(plain, "head_dim", None) or plain.hidden_size // plain.num_attention_heads) == (
-                reference.head_dim
+                getattr(reference, "head_dim", None) or reference.hidden_size // reference.num_attention_heads
             )
 
 

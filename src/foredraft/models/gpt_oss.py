@@ -7,6 +7,8 @@ from foredraft.checkpoints.configs import Config
 from foredraft.layers.attention import Attend
 from foredraft.layers.experts import Mixture, unstacked
 from foredraft.layers.loader import Loader
+from foredraft.layers.matrices import Matrix
+from foredraft.layers.mlp import mlp_matrices
 from foredraft.layers.outline import Mask
 from foredraft.layers.ranked import Branch
 from foredraft.layers.stack import Context, Stack
@@ -34,6 +36,15 @@ class Layer:
         return self.mlp.add_to(hidden, hidden)
 
 
+def _expert_matrices(load: Loader, count: int, hidden_size: int, size: int) -> list[list[Matrix]]:
+    """They are published in two tensors, with gates and ups in turns, and may be saved as three for each expert."""
+    if load.has("0.gate_proj.weight"):
+        return [mlp_matrices(load.at(str(expert)), hidden_size, size, biased=True) for expert in range(count)]
+    alternating = load.stacked("gate_up_proj", count, 2 * size, hidden_size, bias="gate_up_proj_bias", transposed=True)
+    down = load.stacked("down_proj", count, hidden_size, size, bias="down_proj_bias", transposed=True)
+    return unstacked([alternating.take(slice(0, None, 2)), alternating.take(slice(1, None, 2)), down])
+
+
 def _mixture(config: Config, load: Loader, norm: Norm) -> Branch:
     """A softmax over the chosen experts' scores is the softmax over all, renormalised."""
     hidden_size = config.hidden_size
@@ -42,17 +53,11 @@ def _mixture(config: Config, load: Loader, norm: Norm) -> Branch:
     count = routing.num_experts
     router = load.matrix("router", count, hidden_size, biased=True, exact=True)
 
-    experts = load.at("experts")
-    alternating = experts.stacked(
-        "gate_up_proj", count, 2 * size, hidden_size, bias="gate_up_proj_bias", transposed=True
-    )
-    gates = alternating.take(slice(0, None, 2))
-    ups = alternating.take(slice(1, None, 2))
-    down = experts.stacked("down_proj", count, hidden_size, size, bias="down_proj_bias", transposed=True)
+    experts = _expert_matrices(load.at("experts"), count, hidden_size, size)
     slope = getattr(config, "swiglu_alpha", 1.702)  # older versions of transformers have no key for either
     limit = getattr(config, "swiglu_limit", 7.0)
     gate = Gate("clamped", float(slope), float(limit))
-    return load.summed(Mixture(load, router, unstacked([gates, ups, down]), routing, gate, norm))
+    return load.summed(Mixture(load, router, experts, routing, gate, norm))
 
 
 def build(config: Config, load: Loader) -> Stack:

@@ -13,5 +13,6 @@ build = partial(qwen2.build, multi_axis=MultiAxis(sectioned_axes, (16, 24, 24)))
 ARCHITECTURES = [
     Architecture(
         "Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", build, vision=partial(QwenVision, prefix="visual.")
-    )
+    ),
+    Architecture("Qwen2_5_VLTextModel", "qwen2_5_vl_text", build),
 ]

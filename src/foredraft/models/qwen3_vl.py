@@ -11,5 +11,6 @@ from foredraft.vision.qwen import QwenVision
 build = partial(qwen3.build, multi_axis=MultiAxis(alternating_axes, (24, 20, 20)))
 
 ARCHITECTURES = [
-    Architecture("Qwen3VLForConditionalGeneration", "qwen3_vl", build, "model.language_model.", vision=QwenVision)
+    Architecture("Qwen3VLForConditionalGeneration", "qwen3_vl", build, "model.language_model.", vision=QwenVision),
+    Architecture("Qwen3VLTextModel", "qwen3_vl_text", build),
 ]

@@ -10,7 +10,14 @@ T = TypeVar("T")
 
 _MOST_LAYERS = 1 << 10
 _LARGEST_SIZE = (1 << 31) - 1
-_WITHOUT_EFFECT = ("rope.scaling.finetuned", "pooling_type", "tensor_data_layout", "vision.", "audio.", "mm.")
+_WITHOUT_EFFECT = (
+    "attention.head_dim",
+    "attention.layer_norm_epsilon",
+    "pooling_type",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+)
+_OF_TOWERS = ("vision.", "vision_", "audio.", "audio_", "mm.", "image_", "video_", "spatial_merge_size")  # Ollama's
 _OTHER_ARITHMETIC = "prism."  # weights that are stored rotated
 
 
@@ -21,13 +28,18 @@ class Hyperparameters:
         self.container = container
         self._metadata = container.metadata
         self._prefix = f"{container.architecture}."
-        self._read: set[str] = set()
+        self._read = set(_WITHOUT_EFFECT)
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._metadata
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         return self.needed(key, kind) if key in self else None
+
+    def first(self, kind: type[T], *keys: str) -> T | None:
+        """Of several names for one thing."""
+        self.ignore(*keys)
+        return next((self.needed(key, kind) for key in keys if key in self), None)
 
     def needed(self, key: str, kind: type[T]) -> T:
         self._read.add(key)
@@ -67,7 +79,7 @@ class Hyperparameters:
         return values
 
     def ignore(self, *keys: str) -> None:
-        """They say nothing that the others and the tensors do not."""
+        """They say nothing that the others and the tensors do not. One that ends in a dot stands for many."""
         self._read.update(keys)
 
     def expect(self, key: str, value: Any) -> None:
@@ -80,9 +92,10 @@ class Hyperparameters:
 
     def refuse_unread(self) -> None:
         """llama.cpp reads a zero as a key's absence."""
+        skipped = (*_OF_TOWERS, *(key for key in self._read if key.endswith(".")))
         for whole_key in self._metadata:
             key = whole_key.removeprefix(self._prefix)
-            is_unread = key != whole_key and key not in self._read and not key.startswith(_WITHOUT_EFFECT)
+            is_unread = key != whole_key and key not in self._read and not key.startswith(skipped)
             if (is_unread or key.startswith(_OTHER_ARITHMETIC)) and self._metadata[whole_key]:
                 raise CheckpointError(
                     f"{self.container.path} has the key {whole_key!r}, which may change its output and is not "
