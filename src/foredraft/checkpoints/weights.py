@@ -25,6 +25,7 @@ from foredraft.ops.weight import Weight
 class Weights:
     def __init__(self, checkpoint: Checkpoint, renamed: Mapping[str, str] | Callable[[str], str] | None = None) -> None:
         """`renamed` gives our name for a stored one, or maps the other beginnings that names may have to ours."""
+        self.checkpoint = checkpoint
         self._name = checkpoint.name
         self._opened, stored = _stored(checkpoint)
         self.files = [file.path for file in self._opened]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from foredraft import __version__
-from foredraft.cli import bench, cache, chat, doctor, foreign_flags, generate, serve, streams, train
+from foredraft.cli import bench, cache, chat, doctor, foreign_flags, generate, pull, serve, streams, train
 from foredraft.cli.options import with_option_groups
 from foredraft.cli.terminal import report_error, showing_log
 from foredraft.core.errors import ForedraftError
@@ -24,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, serve.serve, bench.bench, train.train, doctor.doctor):
+for command in (generate.generate, chat.chat, serve.serve, bench.bench, train.train, doctor.doctor, pull.pull):
     app.command()(with_option_groups(command))
 app.add_typer(cache.app, name="cache")
 

@@ -1,8 +1,11 @@
-"""Memory that costs nothing until it is touched, and how much more the process may take."""
+"""Memory that costs nothing until it is touched, files in memory, and how much more the process may take."""
 
 import ctypes
 import mmap
+import os
+import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +13,12 @@ import psutil
 import torch
 
 from foredraft.core.errors import InsufficientMemoryError
+
+HUGE_PAGE_BYTES = 2 << 20
+
+_MADV_POPULATE_READ = 22  # since Linux 5.14
+_LEAST_HUGE_SHARE = 0.9
+_READ_BYTES = 32 << 20  # by one thread at a time
 
 
 class Region:
@@ -34,28 +43,83 @@ class Region:
             self._map.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
 
 
+def in_huge_pages(descriptor: int, num_bytes: int) -> torch.Tensor:
+    """A file's first bytes, which are only to be read. They outlast the descriptor, and the file's removal.
+
+    Products read small pages up to a tenth more slowly. So the file is mapped if that gives huge ones, and else copied.
+    """
+    if (mapped := _mapped(descriptor, num_bytes)) is not None:
+        return mapped
+    content = Region(num_bytes, huge_pages=True).bytes
+
+    def read_piece(start: int) -> None:
+        read_into(content[start : start + _READ_BYTES], descriptor, start)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(read_piece, range(0, num_bytes, _READ_BYTES)))
+    return content
+
+
+def read_into(content: torch.Tensor, descriptor: int, offset: int) -> None:
+    rest = content.numpy().data
+    while len(rest):
+        if not (count := os.preadv(descriptor, [rest], offset)):
+            raise OSError("the file is cut off")
+        rest = rest[count:]
+        offset += count
+
+
+def _mapped(descriptor: int, num_bytes: int) -> torch.Tensor | None:
+    """Only from a disk of this machine. Where another machine can remove a mapped file, that kills its readers."""
+    if not os.major(os.fstat(descriptor).st_dev):
+        return None
+    with suppress(AttributeError, OSError, ValueError):
+        own_pages = Path("/proc/self/smaps_rollup")
+        before = _huge_mapped_bytes(own_pages)
+        mapping = mmap.mmap(descriptor, num_bytes, access=mmap.ACCESS_COPY)
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(_MADV_POPULATE_READ)  # a failing disk gives an error here, where a touch would give a signal
+        if _huge_mapped_bytes(own_pages) - before >= _LEAST_HUGE_SHARE * num_bytes:
+            return torch.frombuffer(mapping, dtype=torch.uint8)
+    return None
+
+
+def _huge_mapped_bytes(report: Path) -> int:
+    with suppress(OSError):
+        if found := re.search(r"FilePmdMapped: *(\d+) kB", report.read_text()):
+            return int(found[1]) << 10
+    return 0
+
+
 def available_bytes(root: Path = Path("/")) -> int:
-    """Free memory, within the limits of the process's control group and those above it. File caches count as free."""
-    return min([psutil.virtual_memory().available, *_control_group_headrooms(root)])
+    """Free memory, within the limits of the process's control group and those above it.
+
+    File caches count as free, but for what is mapped in huge pages: those are weights, which every step reads.
+    """
+    weights = _huge_mapped_bytes(root / "proc/meminfo")
+    return max(0, min([psutil.virtual_memory().available - weights, *_control_group_headrooms(root, weights)]))
 
 
-def _control_group_headrooms(root: Path) -> Iterator[int]:
+def _control_group_headrooms(root: Path, all_weights: int) -> Iterator[int]:
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
         return
     for _, controllers, path in memberships:
         if controllers == "":  # version 2
-            mount, limit_file, usage_key = root / "sys/fs/cgroup", "memory.max", "anon"
+            mount, limit_file = root / "sys/fs/cgroup", "memory.max"
+            usage_key, mapped_key = "anon", "file_mapped"
         elif "memory" in controllers.split(","):
-            mount, limit_file, usage_key = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"
+            mount, limit_file = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+            usage_key, mapped_key = "total_rss", "total_mapped_file"
         else:
             continue
         group = Path(path.lstrip("/"))
         for folder in (mount / each for each in (group, *group.parents)):
             with suppress(OSError, ValueError, KeyError):  # not mounted here, or a limit of "max"
                 usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield max(0, int((folder / limit_file).read_text()) - int(usage[usage_key]))
+                weights = min(all_weights, int(usage.get(mapped_key, 0)))
+                yield int((folder / limit_file).read_text()) - int(usage[usage_key]) - weights
 
 
 def format_bytes(num_bytes: float) -> str:

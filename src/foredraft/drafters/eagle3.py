@@ -15,7 +15,7 @@ from foredraft.drafters.method import FeatureMethod
 from foredraft.drafters.next_token import NextTokenDrafter
 from foredraft.drafters.spec import FeatureSpec, parse_layers, shared_fields
 from foredraft.drafters.stack import StackShape
-from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
+from foredraft.drafters.vocabulary import DraftVocabulary, loading, open_weights
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import Loader, Survey
 from foredraft.layers.outline import Mask, Shapes
@@ -109,14 +109,15 @@ class Eagle3Drafter(NextTokenDrafter):
     """Rotary positions are sequence indices, and an image's tokens keep their placeholder's embedding."""
 
     def __init__(self, checkpoint: Checkpoint, spec: Eagle3Spec, target: Target, precision: str = "auto") -> None:
-        weights, chosen = open_weights(target.ops, checkpoint, spec, precision, {"midlayer.": _LAYER})
+        weights, shapes = open_weights(checkpoint, spec, {"midlayer.": _LAYER})
         self.spec = spec
         self.taps = spec.taps
-        self.cache_shape = spec.stack.cache_shape(chosen.format)
         self._ops = target.ops
-        self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, chosen)
+        with loading(checkpoint.name, target.ops, weights, shapes, precision) as load:
+            self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, load)
+            self._network = _Network(spec, load)
+        self.cache_shape = spec.stack.cache_shape(load.format)
         super().__init__(self._vocabulary.token_ids)
-        self._network = _Network(spec, Loader(target.ops, weights, chosen))
 
     def _store(self, pairs: Batch, states: Tensor, cache: ModelCache) -> None:
         qkv, _ = self._network.enter(self._vocabulary.embedding.rows(pairs.tokens), states)

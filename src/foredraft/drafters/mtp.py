@@ -9,12 +9,11 @@ from foredraft.cache.model import ModelCache
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.configs import Config
 from foredraft.checkpoints.weight_files import tensor_names
-from foredraft.checkpoints.weights import require_memory
 from foredraft.core.batch import Batch
 from foredraft.core.errors import TensorError
 from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.next_token import NextTokenDrafter
-from foredraft.drafters.vocabulary import copy_of_head, shrinks_head
+from foredraft.drafters.vocabulary import copy_of_head, loading, shrinks_head
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import Loader, Survey
 from foredraft.layers.outline import Shapes
@@ -69,17 +68,14 @@ class MtpDrafter(NextTokenDrafter):
             weights.check(shapes, unchecked=lambda name: not name.startswith(MTP_PREFIX))
         except TensorError as error:
             raise TensorError(f"{error}, or do without the MTP head (--drafter none)") from error
-        chosen = weights.precision(precision, ops.formats)
-        require_memory(f"the MTP head of {target.spec.name}", shapes, weights.formats(shapes, chosen), ops.device)
-        weights.check_finite(shapes)
+        with loading(f"the MTP head of {target.spec.name}", ops, weights, shapes, precision) as load:
+            self._head = _Head(target.spec.config, load.under(MTP_PREFIX))
         self.taps = (target.spec.num_layers,)
         self._target = target
         all_ids = np.arange(target.spec.vocab_size)
-        smaller = shrinks_head(target, chosen.format)
-        self._output_head = copy_of_head(target, all_ids, chosen.format) if smaller else target.head
-        load = Loader(ops, weights, chosen)
-        self._head = _Head(target.spec.config, load.under(MTP_PREFIX))
-        self.cache_shape = load.outline.cache_shape(chosen.format)
+        smaller = shrinks_head(target, load.format)
+        self._output_head = copy_of_head(target, all_ids, load.format) if smaller else target.head
+        self.cache_shape = load.outline.cache_shape(load.format)
         (self._rotary,) = load.outline.rotaries
 
     def _store(self, pairs: Batch, states: Tensor, cache: ModelCache) -> None:

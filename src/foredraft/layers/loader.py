@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Protocol, Self, cast
+from functools import lru_cache
+from typing import Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor
 
 from foredraft.layers.matrices import Matrix, own_part, own_slice
 from foredraft.layers.outline import Outline
+from foredraft.layers.packing import UNCACHED, Packing, WeightAt
 from foredraft.layers.precision import Precision
 from foredraft.layers.ranked import Branch, SplitTable, Summed
 from foredraft.ops.formats import Format
@@ -48,23 +49,31 @@ class Tensors:
         return self.by_name[name].float()
 
 
-Rounding = Callable[[str, Weight, Format], Weight]
-"""Gives a named weight in a format, if it has a quicker way than `Weight.to`, and otherwise as it is."""
-
-
 class Loader:
     """A place in a checkpoint. All that is taken from it is this rank's part, and is noted in the `outline`."""
 
     def __init__(
-        self, ops: Ops, source: Source, precision: Precision, group: Group = ALONE, rounding: Rounding | None = None
+        self,
+        ops: Ops,
+        source: Source,
+        precision: Precision,
+        group: Group = ALONE,
+        packing: Packing = UNCACHED,
+        on_read: Callable[[str], object] = lambda name: None,
     ) -> None:
         self.ops = ops
         self.outline = Outline()
         self._source = source
         self._precision = precision
         self._group = group
-        self._rounding = rounding
+        self._packing = packing
+        self._on_read = on_read
         self._prefix = ""
+
+    @property
+    def format(self) -> Format:
+        """Of most matrices."""
+        return self._precision.format
 
     def at(self, module: str) -> Self:
         return self.under(f"{module}.")
@@ -171,34 +180,44 @@ class Loader:
         return self._source.numbers(name).to(self.ops.device)
 
     def _pack(self, matrices: Sequence[Matrix], norm: Norm | None, gate: Gate | None) -> Linear:
+        def pack(weight: WeightAt, **options: Any) -> Linear:
+            weights = list(map(weight, range(len(matrices))))
+            return self.ops.pack(weights, biases=self._biases(matrices, weights), norm=norm, gate=gate, **options)
+
         read = lru_cache(1)(self._read)  # the parts of a fused tensor follow one another
-        weights = [self._weight(matrix, read) for matrix in matrices]
-        return self.ops.pack(weights, biases=self._biases(matrices, weights), norm=norm, gate=gate)
+        key = "gated" if gate else "linear", [matrix.identity() for matrix in matrices]
+        return self._packing.packed(self.ops, key, lambda number: self._weight(matrices[number], read), pack)
 
     def _pack_experts(self, mlps: Sequence[Sequence[Matrix]], routing: Routing, gate: Gate) -> Experts:
-        weight = partial(self._weight, read=lru_cache(3)(self._read))  # stacked tensors are read once
+        def pack(weight: WeightAt, **options: Any) -> Experts:
+            def expert(number: int) -> Expert:
+                gates, ups, down = map(weight, range(3 * number, 3 * number + 3))
+                return Expert(gates, ups, down, self._biases(mlps[number], [gates, ups, down]))
 
-        def expert(number: int) -> Expert:
-            gates, ups, down = map(weight, mlps[number])
-            return Expert(gates, ups, down, self._biases(mlps[number], [gates, ups, down]))
+            return self.ops.pack_experts(expert, routing, gate, **options)
 
-        return self.ops.pack_experts(expert, routing, gate)
+        matrices = [matrix for mlp in mlps for matrix in mlp]
+        read = lru_cache(3)(self._read)  # stacked tensors are read once
+        key = "experts", [matrix.identity() for matrix in matrices]
+        return self._packing.packed(self.ops, key, lambda number: self._weight(matrices[number], read), pack)
 
     def _pack_table(self, name: str, num_tokens: int) -> Linear:
-        weight = self._source.weight(name)
-        format = self._precision.of_table(name, weight.shape, weight.format)
-        own = self.ops.pack([self._rounded(name, weight, format).rows(self._group.share(num_tokens)).to(format)])
+        def own_rows() -> Weight:
+            self._on_read(name)
+            weight = self._source.weight(name)
+            format = self._precision.of_table(name, weight.shape, weight.format)
+            return weight.rows(self._group.share(num_tokens)).to(format)
+
+        own = self._packing.matrix(self.ops, ("table", name), own_rows)
         return own if self._group.size == 1 else SplitTable(self._group, own, num_tokens)
 
     def _read(self, name: str, transposed: bool, exact: bool) -> tuple[Weight, Format]:
         """A whole tensor, and the format for its parts. It is mapped from a file, so only those become resident."""
+        self._on_read(name)
         weight = self._source.weight(name, transposed=transposed)
         precision = self._precision
         format = precision.of_exact(weight.format) if exact else precision.of_matrix(name, weight.shape, weight.format)
-        return self._rounded(name, weight, format), format
-
-    def _rounded(self, name: str, weight: Weight, format: Format) -> Weight:
-        return self._rounding(name, weight, format) if self._rounding else weight
+        return weight, format
 
     def _weight(self, matrix: Matrix, read: Callable[[str, bool, bool], tuple[Weight, Format]]) -> Weight:
         whole, format = read(matrix.name, matrix.transposed, matrix.exact)

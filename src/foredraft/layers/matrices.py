@@ -61,13 +61,20 @@ class Matrix:
         """Its own weight, from that of the whole tensor."""
         weight = whole if self.expert is None else whole[self.expert]
         if self.picks:
-            numbers = torch.arange(self.rows.start, self.rows.stop, self.rows.step)
-            for pick in self.picks:
-                numbers = pick(numbers)
-            weight = weight.rows(numbers)
+            weight = weight.rows(self._picked())
         elif len(self.rows) < self.shape[-2]:
             weight = weight.rows(slice(self.rows.start, self.rows.stop, self.rows.step))
         return replace(weight, split=self.split)
+
+    def identity(self) -> tuple[str, list[int]]:
+        """The same in every process, for the same part of the same tensor."""
+        return repr(replace(self, picks=())), self._picked().tolist() if self.picks else []
+
+    def _picked(self) -> Tensor:
+        numbers = torch.arange(self.rows.start, self.rows.stop, self.rows.step)
+        for pick in self.picks:
+            numbers = pick(numbers)
+        return numbers
 
 
 def own_slice(length: int, split: Split, group: Group) -> slice:

@@ -19,9 +19,6 @@ from torch.nn import functional
 GROUP_SIZE = 32
 """Of the formats whose products run on integers, and of the inputs that those read."""
 
-ROUNDING_VERSION = 2
-"""Of the way that weights are rounded. A new one makes cached matrices stale."""
-
 _MXFP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 MXFP4_NUMBERS = (*_MXFP4_SIZES, *(-size for size in _MXFP4_SIZES))
 """What each code stands for."""

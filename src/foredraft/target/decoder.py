@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor
 from foredraft.cache.model import ModelCache
 from foredraft.cache.recurrent import RecurrentPass
 from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.checkpoints.quantised_cache import QuantisedCache
-from foredraft.checkpoints.weights import require_memory, weight_bytes
+from foredraft.checkpoints.packed_cache import PackedCache
+from foredraft.checkpoints.remembered import remembered
+from foredraft.checkpoints.weights import Weights, require_memory, weight_bytes
 from foredraft.core.batch import Batch
 from foredraft.core.errors import CheckpointError
+from foredraft.core.files import stamps
 from foredraft.core.progress import showing_progress
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import Loader
@@ -24,11 +27,12 @@ from foredraft.layers.stack import Addends, Context
 from foredraft.ops.device import HOST, put
 from foredraft.ops.formats import Format
 from foredraft.ops.protocol import Floats, Ops, first_rows, run_directly
-from foredraft.ops.weight import Weight
 from foredraft.ranks.group import ALONE, Group, Mirrored, on_every_rank
 from foredraft.target.spec import HEAD, TargetSpec
 from foredraft.target.tensor_naming import check_weights, own_weights
 from foredraft.vision.tower import VisionTower
+
+_LEAST_REMEMBERED_TABLE = 1 << 24  # of its weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +54,7 @@ class Target(Mirrored):
         spec = spec.as_stored(weights)
         check_weights(weights, spec, warns=group.rank == 0)
         self.vision = VisionTower(checkpoint, spec.vision, weights, ops.device) if spec.vision else None
-        own_head = not spec.tied or (HEAD in weights and not weights.are_equal(HEAD, spec.embedding_name))
+        own_head = not spec.tied or (HEAD in weights and not _repeats_embedding(weights, spec))
         shapes = spec.tensor_shapes(own_head=own_head)
         chosen = weights.precision(precision, ops.formats)
         tables = {spec.embedding_name, HEAD, *spec.outline.tables}
@@ -65,19 +69,16 @@ class Target(Mirrored):
         self.ops = ops
         self.spec = spec
         self.group = group
-        cache = QuantisedCache(weights)
+        cache = PackedCache(ops, weights, shapes, self.formats, group, recipe=str(self.format))
         sizes = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) > 1}
-
-        def rounded(name: str, weight: Weight, format: Format) -> Weight:
-            advance(sizes.pop(name, 0))
-            return cache.rounded(name, weight, format)
-
-        load = Loader(ops, weights, chosen, group, rounded)
-        with showing_progress("Loading the weights", sum(sizes.values()), shown=group.rank == 0) as advance:
+        progress = showing_progress("Loading the weights", sum(sizes.values()), shown=group.rank == 0)
+        with progress as advance, cache.packing() as packing:
+            load = Loader(ops, weights, chosen, group, packing, lambda name: advance(sizes.pop(name, 0)))
             self.embedding = load.table(spec.embedding_name, spec.vocab_size, spec.hidden_size)
             self.head = load.table(HEAD, spec.vocab_size, spec.hidden_size) if own_head else self.embedding
             self.stack = spec.build(load)
         weights.release()
+        self.is_cached = cache.has_weights
         self.cache_shape = load.outline.cache_shape(self.format)  # of one rank
         self._rotaries = tuple(load.outline.rotaries)
         self._masks = tuple(load.outline.masks)
@@ -170,6 +171,14 @@ class Target(Mirrored):
         first, *later = put(torch.from_numpy(numpy.stack(list(images.values()), axis=1)), self.ops.device)
         embedded[rows] = first
         return embedded, Addends(rows, later) if later else None
+
+
+def _repeats_embedding(weights: Weights, spec: TargetSpec) -> bool:
+    """Whether the stored head does. Finding that out reads both tables."""
+    compare = partial(weights.are_equal, HEAD, spec.embedding_name)
+    if spec.vocab_size * spec.hidden_size < _LEAST_REMEMBERED_TABLE:
+        return compare()
+    return bool(remembered(["repeats its embedding", stamps(weights.files)], compare, spec.name))
 
 
 def _images(batch: Batch, ahead: int) -> Images:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from foredraft.checkpoints.weights import require_memory
 from foredraft.core.errors import OptionError
 from foredraft.drafters.dflash.drafter import read_mask
 from foredraft.drafters.dflash.spec import DFlashSpec
@@ -14,6 +15,7 @@ from foredraft.drafters.layout import INTERLEAVED
 from foredraft.drafters.selection import Selected
 from foredraft.drafters.vocabulary import EMBEDDING, draft_token_ids, open_weights
 from foredraft.engine.loading import Loaded
+from foredraft.ops.formats import Format
 from foredraft.target.spec import HEAD
 from foredraft.train.design import Design
 from foredraft.train.parameters import MASK
@@ -43,7 +45,9 @@ class Ancestor:
             raise OptionError("--init must name a drafter that is as wide as its target; train a new one")
         layout = loaded.layout_of(selection[0])
         stack = replace(spec.stack, interleaved=layout is not None and layout.name == INTERLEAVED)
-        weights, _ = open_weights(target.ops, features.checkpoint, spec, "fp32", DFlash2Drafter.RENAMED)
+        weights, shapes = open_weights(features.checkpoint, spec, DFlash2Drafter.RENAMED)
+        require_memory(features.checkpoint.name, shapes, Format.FP32, target.ops.device)
+        weights.check_finite(shapes)
 
         def read(name: str) -> Tensor:
             numbers = weights.numbers(name)

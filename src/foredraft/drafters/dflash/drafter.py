@@ -20,7 +20,7 @@ from foredraft.drafters.formats import Z_LAB_TAP_IDS, DrafterConfig, TapIds
 from foredraft.drafters.method import FeatureMethod
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.trees import Growth, grow
-from foredraft.drafters.vocabulary import DraftVocabulary, open_weights
+from foredraft.drafters.vocabulary import DraftVocabulary, loading, open_weights
 from foredraft.layers.attention import Attention, PagedAttention
 from foredraft.layers.loader import Loader
 from foredraft.ops.device import put
@@ -56,20 +56,20 @@ class DFlashDrafter:
     RENAMED: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, checkpoint: Checkpoint, spec: DFlashSpec, target: Target, precision: str = "auto") -> None:
-        weights, chosen = open_weights(target.ops, checkpoint, spec, precision, self.RENAMED)
+        weights, shapes = open_weights(checkpoint, spec, self.RENAMED)
         self.spec = spec
         self.taps = spec.taps
         self.max_depth = spec.trained_tokens
-        self.cache_shape = spec.stack.cache_shape(chosen.format)
         self._ops = target.ops
-        self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, chosen)
+        with loading(checkpoint.name, target.ops, weights, shapes, precision) as load:
+            self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, load)
+            self._context = DFlashContext(spec, load)
+            self._load_method(load)
+        self.cache_shape = spec.stack.cache_shape(load.format)
         own_mask = read_mask(checkpoint, spec.stack.hidden_size)
         self._mask = (
             self._vocabulary.embedding.rows([spec.mask_token]) if own_mask is None else own_mask.to(target.ops.device)
         )
-        load = Loader(target.ops, weights, chosen)
-        self._context = DFlashContext(spec, load)
-        self._load_method(load)
 
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a DFlash spec has at least one tap"

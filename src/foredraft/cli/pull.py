@@ -1,0 +1,23 @@
+from foredraft.cli import terminal
+from foredraft.cli.options import EngineOptions, ModelArgument
+
+_TRIAL_IMAGE_SIZE = (64, 64)
+
+
+def pull(options: EngineOptions, name: ModelArgument = None) -> None:
+    """Fetch a model and its drafter, and prepare them, so that the next start is quick and needs no network."""
+    config = options.with_model(name).config()
+    with terminal.loading():
+        import PIL.Image
+
+        from foredraft.core.memory import format_bytes
+        from foredraft.engine.loading import load
+
+        loaded = load(config)
+        target = loaded.target
+        if target.vision:  # otherwise the image processor's settings are fetched for the first image
+            target.vision.lay_out(PIL.Image.new("RGB", _TRIAL_IMAGE_SIZE), "", None)
+    target.group.close()
+    source = "are mapped from the cache" if target.is_cached else "are read from its own files"
+    drafting = f", and drafts with {loaded.drafter_name}" if loaded.drafter_name else ""
+    terminal.write(f"{config.model} is ready{drafting}. Its {format_bytes(target.weight_bytes)} of weights {source}.\n")
