@@ -152,10 +152,8 @@ class AttentionTile {
 void attend(const AttentionArgs& args, int threads) {
   for_each_task(args.num_tasks, threads, [&](Index task, Index member) {
     float* scratch = args.scratch + member * args.scratch_size;
-    if (args.cache.bf16)
-      AttentionTile<Bf16>(args, args.tasks[task], scratch).run();
-    else
-      AttentionTile<float>(args, args.tasks[task], scratch).run();
+    with_type_of(args.cache.format,
+                 [&](auto number) { AttentionTile<decltype(number)>(args, args.tasks[task], scratch).run(); });
   });
 }
 

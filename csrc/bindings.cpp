@@ -45,6 +45,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a model that is still referenced at exit is no leak
   module.def("supports", [](const std::string& isa) { return table_for(isa).has_value(); });
   module.def("made_by_intel", made_by_intel);
+  module.def("column_bytes", [](Format format, std::int32_t depth) { return column_bytes(format, depth); });
   module.def("race", race_rows);  // it writes to no array and is never recorded, so it may convert them
   module.def("begin_recording", begin_recording);
   module.def("end_recording", end_recording);
@@ -54,9 +55,28 @@ NB_MODULE(_native, module) {
       .value("FP32", Format::kFp32)
       .value("BF16", Format::kBf16)
       .value("BF16_PAIRS", Format::kBf16Pairs)
+      .value("FP16", Format::kFp16)
       .value("INT8", Format::kInt8)
       .value("INT4", Format::kInt4)
-      .value("MXFP4", Format::kMxfp4);
+      .value("MXFP4", Format::kMxfp4)
+      .value("Q8_0", Format::kQ8_0)
+      .value("Q4_0", Format::kQ4_0)
+      .value("Q4_1", Format::kQ4_1)
+      .value("Q5_0", Format::kQ5_0)
+      .value("Q5_1", Format::kQ5_1)
+      .value("Q4_K", Format::kQ4_K)
+      .value("Q5_K", Format::kQ5_K)
+      .value("Q6_K", Format::kQ6_K)
+      .value("IQ4_NL", Format::kIq4Nl)
+      .value("IQ4_XS", Format::kIq4Xs)
+      .value("U4_G32", Format::kU4G32)
+      .value("U4_G64", Format::kU4G64)
+      .value("U4_G128", Format::kU4G128)
+      .value("U8_G32", Format::kU8G32)
+      .value("U8_G64", Format::kU8G64)
+      .value("U8_G128", Format::kU8G128)
+      .value("WIDE", Format::kWide)
+      .value("WIDE_MIN", Format::kWideMin);
   nb::enum_<Activation>(module, "Activation")
       .value("SILU", Activation::kSilu)
       .value("SIGMOID", Activation::kSigmoid)
@@ -71,10 +91,11 @@ NB_MODULE(_native, module) {
       .value("GATE", Operation::kGate);
   nb::class_<Gate>(module, "Gate").def(nb::init<Activation, float, float>());
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Panels, Format, Index, Index, Index, std::optional<Gate>, std::optional<Floats>,
-                    std::optional<Floats>, float, Index>(),
+      .def(nb::init<ReadBytes, Format, Index, Index, Index, std::optional<Gate>, std::optional<Floats>,
+                    std::optional<Floats>, float, Index, const std::optional<Orders>&, const Matrix*>(),
            array("panels"), "format"_a, "lanes"_a, "depth"_a, "width"_a, "gate"_a.none() = nb::none(),
-           optional_array("bias") = nb::none(), optional_array("norm") = nb::none(), "epsilon"_a = 0.0f, "count"_a = 1);
+           optional_array("bias") = nb::none(), optional_array("norm") = nb::none(), "epsilon"_a = 0.0f, "count"_a = 1,
+           optional_array("orders") = nb::none(), "rest"_a.none() = nb::none());
   nb::class_<Router>(module, "Router")
       .def(nb::init<std::optional<Floats>, std::optional<Floats>, bool, bool, float>(), optional_array("choice_bias"),
            optional_array("scales"), "sigmoid"_a, "renormalised"_a, "epsilon"_a);
@@ -99,6 +120,8 @@ NB_MODULE(_native, module) {
       .def("take_rows", Entry<&Kernels::take_rows>::call, array("values"), array("rows"), array("output"))
       .def("add_rows", Entry<&Kernels::add_rows>::call, array("addends"), array("rows"), array("output"))
       .def("linear", Entry<&Kernels::linear>::call, array("input"), "matrix"_a, array("output"), "add"_a)
+      .def("pack", Entry<&Kernels::pack>::call, "format"_a, "depth"_a, array("values"), optional_array("scales"),
+           array("panels"), "first_column"_a, "gated"_a)
       .def("matrix_rows", Entry<&Kernels::matrix_rows>::call, "matrix"_a, "ids"_a, array("output"))
       .def("rounded_product", Entry<&Kernels::rounded_product>::call, array("left"), "left_transposed"_a,
            array("right"), "right_transposed"_a, array("output"))

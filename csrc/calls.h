@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "dispatch.h"
-#include "matrix_rows.h"
 #include "operands.h"
+#include "packing.h"
 
 namespace foredraft {
 namespace {
@@ -118,10 +118,35 @@ class Kernels {
   }
 
   void matrix_rows(const Matrix& matrix, const Indices& ids, const Rows& output) const {
-    require(!matrix.gate && all_below(ids, matrix.width), "the matrix has no such row");
+    require(!matrix.gate && !matrix.rest, "only a single matrix gives its rows");
+    require(all_below(ids, matrix.width), "the matrix has no such row");
     require(has_shape(output, length(ids), matrix.depth), "the rows' shapes differ");
     check_memory({output}, {matrix.panels, matrix.bias, matrix.norm});
-    for (Index row = 0; row < length(ids); ++row) PackedRow(matrix, ids[row]).unpack(output.data() + row * matrix.depth);
+    float* stored = scratch_floats(matrix.stored_depth);
+    for (Index row = 0; row < length(ids); ++row) {
+      float* target = output.data() + row * matrix.depth;
+      unpack_column(matrix.panels.data(), matrix.format, matrix.lanes, matrix.stored_depth, ids[row],
+                    matrix.order ? stored : target);
+      if (!matrix.order) continue;
+      std::fill_n(target, matrix.depth, 0.0f);
+      for (Index i = 0; i < matrix.stored_depth; ++i)
+        if (const Index input = (*matrix.order)[i]; input >= 0) target[input] = stored[i];
+    }
+  }
+
+  // The rows become the panels' columns from `first_column` on. Gated ones skip every second half of a panel.
+  void pack(Format format, Index depth, const ReadBytes& values, const std::optional<ReadBytes>& scales,
+            const Array<std::uint8_t, 2>& panels, Index first_column, bool gated) const {
+    const Index rows = extent(values, 0), columns = check_panels(panels, format, lanes(), depth) * 2 * lanes();
+    require(extent(values, 1) == source_bytes(format, depth) && scales.has_value() == has_scales_apart(format) &&
+                (!scales || has_shape(*scales, rows, (depth + kGroupSize - 1) / kGroupSize * 2)),
+            "the rows do not fit their format and depth");
+    const Index skipped = gated && rows ? (rows - 1) / lanes() * lanes() : 0;
+    require(0 <= first_column && first_column <= columns - rows - skipped, "the rows do not fit in the panels");
+    check_memory({panels}, {values, scales});
+    foredraft::pack({values.data(), scales ? scales->data() : nullptr, panels.data(), format, lanes(), rows, depth,
+                     first_column, gated},
+                    threads_);
   }
 
   // Matrix m takes the rows from entry m of the table up to the next. One that has no rows is not read.
@@ -179,7 +204,7 @@ class Kernels {
     require(0 < size && size <= width && width % size == 0, "the rows do not hold whole heads");
     const Index rotated = rotated_channels(rotation, rows, size);
     check_memory({queries}, {rotation, norm});
-    const CacheLayer none = {nullptr, nullptr, 0, size, 0, false};
+    const CacheLayer none = {nullptr, nullptr, 0, size, 0, Format::kFp32};
     table_->rotate_and_store({queries.data(), rotation ? rotation->data() : nullptr, optional_vector(norm, size), nullptr,
                               nullptr, none, rows, width / size, rotated, epsilon},
                              threads_);
@@ -248,23 +273,37 @@ class Kernels {
     return channels;
   }
 
+  Multiply product_of(const Matrix& matrix) const {
+    const Multiply plain[] = {table_->fp32, table_->bf16, table_->bf16_pairs, table_->fp16};
+    return is_quantised(matrix.format) ? table_->integers : plain[static_cast<int>(matrix.format)];
+  }
+
   void multiply(const Rows& input, const Matrix& matrix, const RowGroups* groups, const Rows& output, bool add) const {
     const Index rows = extent(input, 0), depth = extent(input, 1);
-    const Multiply kernels[] = {table_->fp32, table_->bf16, table_->bf16_pairs, table_->integers.int8,
-                                table_->integers.int4, table_->integers.mxfp4};
-    const Multiply kernel = kernels[static_cast<int>(matrix.format)];
-    require(kernel && matrix.lanes == lanes(), "the matrix was packed for another instruction set");
-    require(matrix.depth == depth && has_shape(output, rows, matrix.width), "the product's shapes differ");
+    require(matrix.depth == depth && has_shape(output, rows, matrix.whole_width()), "the product's shapes differ");
     require(!(add && matrix.gate), "a gated product cannot add to its output");
-    check_memory({output}, {input, matrix.panels, matrix.bias, matrix.norm});
-    const Index num_normed = matrix.norm ? std::max<Index>(rows, threads_) * depth : 0;
-    float* normed = scratch_floats(num_normed + rows * (depth + kGroupSize) / 2);
+    Index num_normed = 0, num_groups = 0;
+    for (const Matrix* part = &matrix; part; part = part->rest.get()) {
+      require(product_of(*part) && part->lanes == lanes(), "the matrix was packed for another instruction set");
+      check_memory({output}, {input, part->panels, part->bias, part->norm});
+      const Index normed_rows = is_quantised(part->format) ? threads_ : std::max<Index>(rows, threads_);
+      if (part->norm) num_normed = std::max(num_normed, normed_rows * depth);
+      num_groups = std::max(num_groups, rows * ((part->stored_depth + kGroupSize - 1) / kGroupSize));
+    }
+    static_assert(sizeof(InputGroup) <= kGroupSize * sizeof(Bf16));
+    float* converted = aligned_scratch_floats(num_groups * kGroupSize / 2 + num_normed);
     const Epilogue epilogue = matrix.gate ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
-    kernel({input.data(), matrix.panels.data(), matrix.bias ? matrix.bias->data() : nullptr,
-            matrix.norm ? matrix.norm->data() : nullptr, output.data(), normed, normed + num_normed, rows, depth,
-            matrix.width, matrix.num_panels, extent(matrix.panels, 1), matrix.epsilon, epilogue,
-            matrix.gate.value_or(Gate{})},
-           groups, threads_);
+    Strided columns = {output.data(), extent(output, 1)};
+    bool prepared = false;
+    for (const Matrix* part = &matrix; part && rows; prepared = part->prepares_rest, part = part->rest.get()) {
+      product_of(*part)({input.data(), part->panels.data(), part->bias ? part->bias->data() : nullptr,
+                         part->norm ? part->norm->data() : nullptr, part->order ? part->order->data() : nullptr, columns,
+                         converted + num_groups * kGroupSize / 2, converted, part->format, rows, depth, part->stored_depth,
+                         part->width, part->num_panels, extent(part->panels, 1), part->epsilon, epilogue,
+                         part->gate.value_or(Gate{}), prepared},
+                        groups, threads_);
+      columns.first += part->width;
+    }
   }
 
   std::optional<KernelTable> table_;

@@ -4,7 +4,9 @@
 #include <optional>
 #include <string>
 
-#if defined(FOREDRAFT_ARM) && defined(__APPLE__)
+#if defined(FOREDRAFT_X86)
+#include <cpuid.h>
+#elif defined(FOREDRAFT_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(FOREDRAFT_ARM) && defined(__linux__)
 #include <sys/auxv.h>
@@ -14,6 +16,14 @@
 
 namespace foredraft {
 namespace {
+
+#ifdef FOREDRAFT_X86
+// For features that `__builtin_cpu_supports` knows only in some compilers. Registers count from EAX.
+bool leaf_has(unsigned leaf, unsigned subleaf, int index, int bit) {
+  unsigned found[4] = {};
+  return __get_cpuid_count(leaf, subleaf, &found[0], &found[1], &found[2], &found[3]) && found[index] >> bit & 1;
+}
+#endif
 
 #ifdef FOREDRAFT_ARM
 struct ArmFeatures {
@@ -36,8 +46,8 @@ ArmFeatures arm_features() {
 }
 #endif
 
-[[maybe_unused]] KernelTable extended(KernelTable table, const IntegerProducts& integers,
-                                      RoundedProduct rounded = nullptr, Multiply pairs = nullptr) {
+[[maybe_unused]] KernelTable extended(KernelTable table, Multiply integers, RoundedProduct rounded = nullptr,
+                                      Multiply pairs = nullptr) {
   table.integers = integers;
   table.rounded_product = rounded;
   table.bf16_pairs = pairs;
@@ -46,13 +56,14 @@ ArmFeatures arm_features() {
 
 std::optional<KernelTable> table_for(const std::string& isa) {
 #ifdef FOREDRAFT_X86
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && leaf_has(1, 0, 2, 29);  // F16C
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (isa == "avx512-bf16" && vnni && __builtin_cpu_supports("avx512bf16"))
     return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded, kAvx512Bf16);
   if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded);
   if (isa == "avx512" && avx512) return kAvx512;
+  if (isa == "avx-vnni" && avx2 && leaf_has(7, 1, 0, 4)) return extended(kAvx2, kAvxVnni, kAvxVnniRounded);
   if (isa == "avx2" && avx2) return kAvx2;
 #endif
 #ifdef FOREDRAFT_ARM

@@ -1,4 +1,4 @@
-// Products with fp32 or bf16 weights.
+// Products with fp32, bf16 or fp16 weights.
 #pragma once
 
 #include "linear.h"

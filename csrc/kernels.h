@@ -3,16 +3,19 @@
 
 #include <cstdint>
 
-namespace foredraft {
+#include "layouts.h"
 
-using Index = std::int64_t;
+namespace foredraft {
 
 constexpr Index kPageSize = 32;     // cache slots per page; a multiple of every panel width
 constexpr Index kMaxTileRows = 12;  // the tallest tile of any instruction set
-constexpr Index kGroupSize = 32;    // quantised numbers that share a scale
 constexpr Index kStateColumns = 32;  // in a panel of a recurrent state; a multiple of every vector width
 
 struct Bf16 {
+  std::uint16_t bits;
+};
+
+struct Fp16 {
   std::uint16_t bits;
 };
 
@@ -85,21 +88,25 @@ enum class Epilogue { kStore, kAdd, kGate };
 struct InputGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  std::int32_t start;  // of a sum: it cancels what makes a weight unsigned
+  float negated_totals[2];        // of the numbers that it stands for: all, and the second half
+  std::uint32_t negated_sums[3];  // of its values: all, and each half
 };
 
 struct LinearArgs {
-  const float* input;  // [rows, depth]
-  const void* panels;  // [num_panels, panel_bytes], as foredraft/ops/cpu/panels.py lays them out
-  const float* bias;   // [matrices, num_panels, 2 * lanes], or null
-  const float* norm;   // [depth], or null
-  float* output;       // [rows, width]
-  float* normed;       // scratch: [the larger of rows and threads, depth]
-  void* converted;     // scratch: a bf16 for each number of the input, and up to a group more in each row
-  Index rows, depth, width, num_panels, panel_bytes;
+  const float* input;         // [rows, depth]
+  const void* panels;         // [matrices, num_panels, panel_bytes], as in layouts.h
+  const float* bias;          // [matrices, num_panels, 2 * lanes], or null
+  const float* norm;          // [depth], or null
+  const std::int32_t* order;  // [matrices, stored_depth]: the input of each quantised weight, or -1 for zero; or null
+  Strided output;             // [rows, width]
+  float* normed;              // scratch: [threads, depth], and a row for each of the input's unless it is converted
+  void* converted;            // scratch: for each row, an InputGroup or 32 bf16 for each group of the stored depth
+  Format format;
+  Index rows, depth, stored_depth, width, num_panels, panel_bytes;
   float epsilon;
   Epilogue epilogue;
   Gate gate = {};
+  bool prepared = false;  // whether the scratch holds the input already, as a product of the same kind left it
 };
 
 struct RowGroups {
@@ -135,7 +142,7 @@ struct CacheLayer {
   void* keys;    // [pages, kv_heads, head_size, kPageSize]
   void* values;  // [pages, kv_heads, kPageSize, value_stride]
   Index kv_heads, head_size, value_stride;
-  bool bf16;
+  Format format;  // kFp32, kBf16 or kFp16
 };
 
 struct RotaryArgs {
@@ -231,18 +238,14 @@ struct DeltaArgs {
 
 using Multiply = void (*)(const LinearArgs&, const RowGroups* or_null, int threads);
 
-struct IntegerProducts {
-  Multiply int8, int4, mxfp4;
-};
-
 struct KernelTable {
   Index lanes, tile_rows;
   void (*norm)(const NormArgs&, int threads);
   void (*combine)(const CombineArgs&, int threads);
   void (*add_weighted)(const WeightedSumArgs&, int threads);
-  Multiply fp32, bf16;
+  Multiply fp32, bf16, fp16;
   Multiply bf16_pairs;  // or null
-  IntegerProducts integers;
+  Multiply integers;    // for every quantised format
   void (*rotate_and_store)(const RotaryArgs&, int threads);
   void (*attend)(const AttentionArgs&, int threads);
   void (*delta_rule)(const DeltaArgs&, int threads);
@@ -252,9 +255,8 @@ struct KernelTable {
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;
-extern const IntegerProducts kAvx512Vnni, kNeonDotprod, kNeonI8mm;
-extern const Multiply kAvx512Bf16;
-extern const RoundedProduct kAvx512VnniRounded;
+extern const Multiply kAvxVnni, kAvx512Vnni, kAvx512Bf16, kNeonDotprod, kNeonI8mm;
+extern const RoundedProduct kAvxVnniRounded, kAvx512VnniRounded;
 
 // The column whose score is highest with its token's noise added. It is the same on every instruction set.
 Index race(const float* scores, const Index* token_ids, Index count, std::uint64_t key);

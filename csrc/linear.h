@@ -1,6 +1,6 @@
 // What the matrix products share: how threads divide the work, and the bias, residual add or gate at the end.
 //
-// A Product gives one weight format its meaning:
+// A Product gives a kind of weights its meaning:
 //   kConverts           whether it reads its input in another form than fp32 rows
 //   kRows               how many rows it likes to take at a time
 //   row_bytes(depth)    the size of an input row in that form
@@ -31,7 +31,7 @@ inline void prefetch_stream(const void* start, Index bytes) {
 inline void write_columns(const LinearArgs& args, Index row, Index column, Vec values) {
   const Index count = args.width - column;
   if (count <= 0) return;
-  float* target = args.output + row * args.width + column;
+  float* target = args.output.row(row) + column;
   store(target, args.epilogue == Epilogue::kAdd ? load(target, count) + values : values, count);
 }
 
@@ -46,18 +46,25 @@ inline void finish_row(const LinearArgs& args, Index row, Index panel, Pair sums
   write_columns(args, row, panel * kPanel + kLanes, sums.second);
 }
 
+inline Index matrix_of(const RowGroups* groups, Index row) {
+  if (!groups) return 0;
+  Index group = 0;
+  while (groups->row_starts[group + 1] <= row) ++group;
+  return groups->matrices[group];
+}
+
 // Norms and converts the rows. Returns the input as the product reads it.
 template <class Product>
-const void* prepare_input(const LinearArgs& args, int threads) {
+const void* prepare_input(const LinearArgs& args, const RowGroups* groups, int threads) {
   if (!Product::kConverts && !args.norm) return args.input;
-  for_each_in_runs(args.rows, threads, [&](Index row, Index member) {
+  for_each_in_runs(args.prepared ? 0 : args.rows, threads, [&](Index row, Index member) {
     const float* source = args.input + row * args.depth;
     if (args.norm) {
       float* normed = args.normed + (Product::kConverts ? member : row) * args.depth;
       norm_row(source, args.norm, normed, args.depth, args.epsilon);
       source = normed;
     }
-    if constexpr (Product::kConverts) Product::convert(args, row, source);
+    if constexpr (Product::kConverts) Product::convert(args, row, args.order ? matrix_of(groups, row) : 0, source);
   });
   return Product::kConverts ? args.converted : args.normed;
 }
@@ -81,7 +88,7 @@ void multiply_share(const LinearArgs& args, const void* input, Index matrix, Ind
 template <class Product>
 void multiply_all_rows(const LinearArgs& args, const void* input, int threads) {
   const Index tiles = divide_up(args.rows, Product::kRows);
-  const Index tiles_per_block = larger(2, kInputBlockBytes / (Product::kRows * Product::row_bytes(args.depth)));
+  const Index tiles_per_block = larger(2, kInputBlockBytes / (Product::kRows * Product::row_bytes(args.stored_depth)));
   const Index blocks = divide_up(tiles, tiles_per_block);
   // A pass bound by memory wants one unbroken stream per thread; one bound by arithmetic wants balance.
   const Index shares = smaller(args.num_panels, args.rows > kRowsBoundByMemory ? 6 * threads : threads);
@@ -107,7 +114,7 @@ void multiply_groups(const LinearArgs& args, const void* input, const RowGroups&
 template <class Product>
 void linear(const LinearArgs& args, const RowGroups* groups, int threads) {
   in_team(threads, [&] {
-    const void* input = prepare_input<Product>(args, threads);
+    const void* input = prepare_input<Product>(args, groups, threads);
     groups ? multiply_groups<Product>(args, input, *groups, threads) : multiply_all_rows<Product>(args, input, threads);
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -10,12 +11,14 @@
 namespace foredraft {
 namespace {
 
-using Panels = Array<std::uint8_t, 2>;
+using ReadBytes = Array<const std::uint8_t, 2>;  // which may be mapped from a file
+using Orders = Array<std::int32_t, 2>;
 
-bool holds_bf16(const Stored& array) {
-  const bool bf16 = array.dtype() == nb::dtype<std::int16_t>();
-  require(bf16 || array.dtype() == nb::dtype<float>(), "stored numbers must be float32, or bfloat16 bits as int16");
-  return bf16;
+Format format_of(const Stored& array) {
+  if (array.dtype() == nb::dtype<std::int16_t>()) return Format::kBf16;
+  if (array.dtype() == nb::dlpack::dtype{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1}) return Format::kFp16;
+  require(array.dtype() == nb::dtype<float>(), "stored numbers must be float32, float16, or bfloat16 bits as int16");
+  return Format::kFp32;
 }
 
 const float* optional_vector(const std::optional<Floats>& vector, Index size) {
@@ -23,39 +26,62 @@ const float* optional_vector(const std::optional<Floats>& vector, Index size) {
   return vector ? vector->data() : nullptr;
 }
 
-enum class Format { kFp32, kBf16, kBf16Pairs, kInt8, kInt4, kMxfp4 };
-
-Index column_bytes(Format format, Index depth) {
-  const Index groups = (depth + kGroupSize - 1) / kGroupSize;
-  const Index sizes[] = {4 * depth, 2 * depth, 2 * (depth + depth % 2), groups * (kGroupSize + 2),
-                         groups * (kGroupSize / 2 + 2), groups * (kGroupSize / 2 + 2)};
-  return sizes[static_cast<int>(format)];
+// Returns how many panels there are.
+template <class Panels>
+Index check_panels(const Panels& panels, Format format, Index lanes, Index depth) {
+  require(0 < lanes && lanes <= kPageSize && 0 < depth && depth <= extent(panels, 1) && panels.size() > 0 &&
+              extent(panels, 1) == 2 * lanes * column_bytes(format, depth) &&
+              reinterpret_cast<std::uintptr_t>(panels.data()) % sizeof(float) == 0,
+          "the panels do not fit their format and depth");
+  return extent(panels, 0);
 }
 
-// One matrix, or several of one shape end to end.
+// One matrix, or several of one shape end to end. The rows of `rest`, which may have another format, follow its own.
 struct Matrix {
-  Matrix(Panels panels_, Format format, Index lanes, Index depth, Index width, std::optional<Gate> gate,
-         std::optional<Floats> bias_, std::optional<Floats> norm_, float epsilon, Index count)
-      : panels(panels_), bias(bias_), norm(norm_), format(format), lanes(lanes), depth(depth), width(width),
-        count(count), gate(gate), epsilon(epsilon) {
-    require(0 < lanes && lanes <= kPageSize && 0 < depth && depth <= extent(panels, 1) && panels.size() > 0 &&
-                extent(panels, 1) == 2 * lanes * column_bytes(format, depth) &&
-                reinterpret_cast<std::uintptr_t>(panels.data()) % sizeof(float) == 0,
-            "the panels do not fit their format and depth");
-    require(count > 0 && extent(panels, 0) % count == 0, "each matrix needs as many panels");
+  Matrix(ReadBytes panels_, Format format, Index lanes, Index depth, Index width, std::optional<Gate> gate,
+         std::optional<Floats> bias_, std::optional<Floats> norm_, float epsilon, Index count,
+         const std::optional<Orders>& orders, const Matrix* rest_)
+      : panels(panels_), bias(bias_), norm(norm_), format(format), lanes(lanes), depth(depth),
+        stored_depth(orders ? extent(*orders, 1) : depth), width(width), count(count), gate(gate), epsilon(epsilon) {
+    require(count > 0 && check_panels(panels, format, lanes, stored_depth) % count == 0, "each matrix needs as many panels");
     num_panels = extent(panels, 0) / count;
     const Index per_panel = gate ? lanes : 2 * lanes, capacity = num_panels * per_panel;
     require(width > capacity - per_panel && width <= capacity, "the width does not match the panels");
     optional_vector(bias, count * num_panels * 2 * lanes);
     optional_vector(norm, depth);
+    if (orders) take_orders(*orders);
+    if (rest_) take_rest(*rest_);
   }
 
-  Panels panels;
+  Index whole_width() const { return width + (rest ? rest->whole_width() : 0); }
+
+  ReadBytes panels;
   std::optional<Floats> bias, norm;
+  std::shared_ptr<const std::vector<std::int32_t>> order;  // a copy, which no other thread can change after the checks
+  std::shared_ptr<const Matrix> rest;
   Format format;
-  Index lanes, depth, width, count, num_panels;
+  Index lanes, depth, stored_depth, width, count, num_panels;
   std::optional<Gate> gate;
   float epsilon;
+  bool prepares_rest = false;  // whether the rest reads the input in the same form
+
+ private:
+  void take_orders(const Orders& orders) {
+    check_memory({}, {orders});
+    require(is_quantised(format) && extent(orders, 0) == count, "each matrix needs an order, and must be quantised");
+    order = std::make_shared<const std::vector<std::int32_t>>(orders.data(), orders.data() + orders.size());
+    require(depth > 0 && std::all_of(order->begin(), order->end(), [&](Index input) { return -1 <= input && input < depth; }),
+            "an order names an input that is not there");
+  }
+
+  void take_rest(const Matrix& other) {
+    require(count == 1 && other.count == 1 && !gate && !other.gate && other.depth == depth && other.lanes == lanes,
+            "only single matrices of one depth, without gates, can follow each other");
+    rest = std::make_shared<const Matrix>(other);
+    const auto data_of = [](const std::optional<Floats>& vector) { return vector ? vector->data() : nullptr; };
+    prepares_rest = is_quantised(format) && is_quantised(other.format) && data_of(norm) == data_of(other.norm) &&
+                    epsilon == other.epsilon && (order && other.order ? *order == *other.order : order == other.order);
+  }
 };
 
 struct Router {
@@ -69,7 +95,7 @@ struct Cache {
     require(keys.size() > 0, "a cache cannot be empty");
     require(keys.dtype() == values.dtype(), "keys and values differ in type");
     num_pages = extent(keys, 0);
-    layer = {keys.data(), values.data(), extent(keys, 1), extent(keys, 2), extent(values, 3), holds_bf16(keys)};
+    layer = {keys.data(), values.data(), extent(keys, 1), extent(keys, 2), extent(values, 3), format_of(keys)};
     require(extent(keys, 3) == kPageSize && layer.head_size % 2 == 0, "keys must be [pages, heads, even size, slots]");
     require(has_shape(values, num_pages, layer.kv_heads, kPageSize, layer.value_stride) &&
                 layer.value_stride >= layer.head_size && layer.value_stride % kPageSize == 0,

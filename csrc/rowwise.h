@@ -104,7 +104,7 @@ void rotate_and_store_row(const RotaryArgs& args, Index row) {
 
 void rotate_and_store(const RotaryArgs& args, int threads) {
   for_each_row(args.rows, threads, [&](Index row) {
-    args.cache.bf16 ? rotate_and_store_row<Bf16>(args, row) : rotate_and_store_row<float>(args, row);
+    with_type_of(args.cache.format, [&](auto number) { rotate_and_store_row<decltype(number)>(args, row); });
   });
 }
 

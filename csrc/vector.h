@@ -45,7 +45,7 @@ inline void prefetch(const void* start, Index bytes_ahead) {
 }
 
 // One step of a panel. Two bf16 columns share a 32-bit lane, so that each widens with one instruction:
-// `first` gets the even columns and `second` the odd ones. In fp32 they get the two halves.
+// `first` gets the even columns and `second` the odd ones. In fp32 and fp16 they get the two halves.
 struct Pair {
   Vec first, second;
 };
@@ -58,13 +58,15 @@ inline Pair load_pair(const Bf16* source) {
   return {(Vec)(bits << 16), (Vec)(bits & 0xffff0000u)};
 }
 
+inline Pair load_pair(const Fp16* source) { return {load_fp16(source), load_fp16(source + kLanes)}; }
+
 // Writes sums in the memory order of the T columns that they came from.
 template <class T>
 inline void store_pair(float* target, Pair pair) {
   float first[kLanes], second[kLanes];
   store(first, pair.first);
   store(second, pair.second);
-  constexpr bool shared_lanes = sizeof(T) == sizeof(Bf16);
+  constexpr bool shared_lanes = __is_same(T, Bf16);
   for (Index lane = 0; lane < kLanes; ++lane) {
     target[shared_lanes ? 2 * lane : lane] = first[lane];
     target[shared_lanes ? 2 * lane + 1 : kLanes + lane] = second[lane];
@@ -78,6 +80,24 @@ inline void narrow(float value, Bf16& target) {
   __builtin_memcpy(&bits, &value, sizeof bits);
   const std::uint32_t nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
   target.bits = value == value ? nearest_even >> 16 : 0x7fc0;
+}
+
+// A finite number stays finite: beyond the range of fp16 it becomes the largest.
+inline void narrow(float value, Fp16& target) {
+  std::uint32_t bits, subnormal;
+  __builtin_memcpy(&bits, &value, sizeof bits);
+  const std::uint32_t size = bits & 0x7fffffff;
+  const float shifted = __builtin_fabsf(value) + 0.5f;  // a step of the last bit is 2^-24 there
+  __builtin_memcpy(&subnormal, &shifted, sizeof subnormal);
+  const std::uint32_t normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const std::uint32_t finite = size < 113 << 23 ? subnormal & 0x7ff : normal < 0x7bff ? normal : 0x7bff;
+  target.bits = (bits >> 16 & 0x8000) | (size < 0x7f800000 ? finite : size == 0x7f800000 ? 0x7c00 : 0x7e00);
+}
+
+// Calls `body` with a number of a cache's format.
+template <class Body>
+inline void with_type_of(Format format, const Body& body) {
+  format == Format::kBf16 ? body(Bf16{}) : format == Format::kFp16 ? body(Fp16{}) : body(float{});
 }
 
 inline float sum_lanes(Vec vector) {

@@ -1,55 +1,27 @@
-#include <immintrin.h>
-
-#include "kernels.h"
+#include "avx2.h"
 
 namespace foredraft {
 namespace {
-constexpr Index kLanes = 8;
-constexpr Index kTileRows = 6;  // 12 sums, two weights, a broadcast and a mask fill the 16 registers
-using Vec = float __attribute__((vector_size(32)));
-inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-}  // namespace
-}  // namespace foredraft
-
-#include "bytes.h"
-
-namespace foredraft {
-namespace {
-constexpr bool kUnsignedWeights = false;
+constexpr Dots kDots = Dots::kNarrow;
+constexpr int kRowsAtOnce = 4;
 
 // Left to itself, the compiler regroups a chain of integer additions, and the waiting terms overflow the registers.
-template <class Vector>
-inline __attribute__((always_inline)) Vector settled(Vector sums) {
+inline __attribute__((always_inline)) Ints settled(Ints sums) {
   asm("" : "+x"(sums));
   return sums;
 }
 
 // The weights' signs move to the inputs. Two products of at most 128 * 127 then fit in 16 bits.
-inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+template <>
+inline Ints dot<Dots::kSigned>(Ints sums, Bytes weights, Bytes inputs) {
   const __m256i pairs =
       _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
-  return settled(sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return settled(sums + total_of<Dots::kNarrow>((Ints)pairs));
 }
 
-inline Bytes look_up(Bytes table, Bytes codes) {
-  return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
-}
-
-#define FOREDRAFT_DOT_NIBBLES
-// For weights from 0 to 15. A lane's 16 products of at most 15 * 127 fit in 16 bits, so they are widened only once.
-inline __attribute__((always_inline)) void dot_nibbles(const GroupWeights& weights, const InputGroup& inputs,
-                                                       Ints (&sums)[2]) {
-  __m256i halves[2] = {};
-#pragma GCC unroll 8
-  for (Index step = 0; step < kGroupSteps; ++step) {
-    std::int32_t four;
-    __builtin_memcpy(&four, inputs.values + 4 * step, sizeof four);
-    for (int half = 0; half < 2; ++half)
-      halves[half] = settled(_mm256_add_epi16(
-          halves[half], _mm256_maddubs_epi16((__m256i)weights[step][half], _mm256_set1_epi32(four))));
-  }
-  for (int half = 0; half < 2; ++half)
-    sums[half] = inputs.start + (Ints)_mm256_madd_epi16(halves[half], _mm256_set1_epi16(1));
+template <>
+inline Ints dot<Dots::kNarrow>(Ints sums, Bytes weights, Bytes inputs) {
+  return settled((Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
 }
 }  // namespace
 }  // namespace foredraft

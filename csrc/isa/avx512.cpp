@@ -1,18 +1,20 @@
 #include "avx512.h"
-#include "bytes.h"
 
 namespace foredraft {
 namespace {
-constexpr bool kUnsignedWeights = false;
+constexpr Dots kDots = Dots::kNarrow;
+constexpr int kRowsAtOnce = 2;
 
 // The weights' signs move to the inputs. Two products of at most 128 * 127 then fit in 16 bits.
-inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+template <>
+inline Ints dot<Dots::kSigned>(Ints sums, Bytes weights, Bytes inputs) {
   const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)weights), (__m512i)(weights < 0 ? -inputs : inputs));
-  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+  return sums + total_of<Dots::kNarrow>((Ints)pairs);
 }
 
-inline Bytes look_up(Bytes table, Bytes codes) {
-  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+template <>
+inline Ints dot<Dots::kNarrow>(Ints sums, Bytes weights, Bytes inputs) {
+  return (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs));
 }
 }  // namespace
 }  // namespace foredraft

@@ -23,7 +23,7 @@ struct PairedProduct {
 
   static Index row_bytes(Index depth) { return divide_up(depth, 2) * Index(sizeof(Bf16Pair)); }
 
-  static void convert(const LinearArgs& args, Index row, const float* source) {
+  static void convert(const LinearArgs& args, Index row, Index, const float* source) {
     const Index pairs = divide_up(args.depth, 2);
     float* target = static_cast<float*>(args.converted) + row * pairs;
     for (Index pair = 0; pair < pairs; pair += kLanes) {

@@ -1,16 +1,13 @@
 #include "avx512.h"
-#include "bytes.h"
 
 namespace foredraft {
 namespace {
-constexpr bool kUnsignedWeights = true;
+constexpr Dots kDots = Dots::kUnsigned;
+constexpr int kRowsAtOnce = 4;
 
-inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+template <>
+inline Ints dot<Dots::kUnsigned>(Ints sums, Bytes weights, Bytes inputs) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
-}
-
-inline Bytes look_up(Bytes table, Bytes codes) {
-  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 }  // namespace
 }  // namespace foredraft
@@ -26,5 +23,5 @@ inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
 }  // namespace
 }  // namespace foredraft
 
-const foredraft::IntegerProducts foredraft::kAvx512Vnni = kIntegerProducts;
+const foredraft::Multiply foredraft::kAvx512Vnni = kIntegerProduct;
 const foredraft::RoundedProduct foredraft::kAvx512VnniRounded = rounded_product;

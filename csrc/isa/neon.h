@@ -10,7 +10,9 @@ constexpr Index kLanes = 4;
 constexpr Index kTileRows = 8;  // 16 of the 32 registers hold sums, and each row's input needs one of its own
 using Vec = float __attribute__((vector_size(16)));
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-constexpr bool kUnsignedWeights = false;
+inline Vec load_fp16(const void* source) {
+  return (Vec)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const std::uint8_t*>(source))));
+}
 }  // namespace
 }  // namespace foredraft
 
@@ -18,7 +20,11 @@ constexpr bool kUnsignedWeights = false;
 
 namespace foredraft {
 namespace {
-inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+constexpr Dots kDots = Dots::kSigned;
+constexpr int kRowsAtOnce = 2;
+
+template <>
+inline Ints dot<Dots::kSigned>(Ints sums, Bytes weights, Bytes inputs) {
   const int8x16_t left = (int8x16_t)weights, right = (int8x16_t)inputs;
 #ifdef __ARM_FEATURE_DOTPROD
   return (Ints)vdotq_s32((int32x4_t)sums, left, right);
@@ -30,6 +36,12 @@ inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
 
 inline Bytes look_up(Bytes table, Bytes codes) {
   return (Bytes)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)codes);
+}
+
+inline Ints load_bytes(const void* source) {
+  std::int32_t four;
+  __builtin_memcpy(&four, source, sizeof four);
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
 }
 }  // namespace
 }  // namespace foredraft

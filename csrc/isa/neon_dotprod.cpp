@@ -1,4 +1,4 @@
 #include "neon.h"
 #include "integer_product.h"
 
-const foredraft::IntegerProducts foredraft::kNeonDotprod = kIntegerProducts;
+const foredraft::Multiply foredraft::kNeonDotprod = kIntegerProduct;

@@ -4,11 +4,12 @@ namespace foredraft {
 namespace {
 // One instruction takes eight values of two rows against eight of two columns, so two steps' lanes are zipped.
 template <>
-inline __attribute__((always_inline)) void dot_rows<2>(const GroupWeights& weights, const InputGroup* inputs,
-                                                       Ints (&sums)[2][2]) {
+inline __attribute__((always_inline)) void add_dots<Dots::kSigned, 2>(const GroupWeights& weights,
+                                                                      const InputGroup* inputs, Index first,
+                                                                      Index steps, Ints (&sums)[2][2]) {
   int32x4_t squares[2][2] = {};  // by half of the panel and pair of columns, each [row, column]
 #pragma GCC unroll 4
-  for (Index step = 0; step < kGroupSteps; step += 2) {
+  for (Index step = first; step < first + steps; step += 2) {
     const int8x16_t rows = vcombine_s8(vld1_s8(inputs[0].values + 4 * step), vld1_s8(inputs[1].values + 4 * step));
     for (int half = 0; half < 2; ++half) {
       const int32x4_t early = (int32x4_t)weights[step][half], late = (int32x4_t)weights[step + 1][half];
@@ -17,8 +18,8 @@ inline __attribute__((always_inline)) void dot_rows<2>(const GroupWeights& weigh
     }
   }
   for (int half = 0; half < 2; ++half) {
-    sums[0][half] = (Ints)vzip1q_s64((int64x2_t)squares[half][0], (int64x2_t)squares[half][1]);
-    sums[1][half] = (Ints)vzip2q_s64((int64x2_t)squares[half][0], (int64x2_t)squares[half][1]);
+    sums[0][half] += (Ints)vzip1q_s64((int64x2_t)squares[half][0], (int64x2_t)squares[half][1]);
+    sums[1][half] += (Ints)vzip2q_s64((int64x2_t)squares[half][0], (int64x2_t)squares[half][1]);
   }
 }
 }  // namespace
@@ -26,4 +27,4 @@ inline __attribute__((always_inline)) void dot_rows<2>(const GroupWeights& weigh
 
 #include "integer_product.h"
 
-const foredraft::IntegerProducts foredraft::kNeonI8mm = kIntegerProducts;
+const foredraft::Multiply foredraft::kNeonI8mm = kIntegerProduct;

@@ -6,6 +6,16 @@ constexpr Index kLanes = 4;
 constexpr Index kTileRows = 4;  // without a fused multiply-add, the products need registers too
 using Vec = float __attribute__((vector_size(16)));
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+
+inline Vec load_fp16(const void* source) {
+  using Words = std::uint32_t __attribute__((vector_size(16)));
+  std::uint16_t __attribute__((vector_size(8))) stored;
+  __builtin_memcpy(&stored, source, sizeof stored);
+  const Words bits = __builtin_convertvector(stored, Words), size = bits & 0x7fff;
+  const Words normal = (size << 13) + (size < 0x7c00 ? Words{} + (112 << 23) : Words{} + (224 << 23));
+  const Words subnormal = (Words)((Vec)(size | 0x3f000000) - 0.5f);  // a step of the last bit is 2^-24 there
+  return (Vec)((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+}
 }  // namespace
 }  // namespace foredraft
 
@@ -13,10 +23,12 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
 namespace foredraft {
 namespace {
-constexpr bool kUnsignedWeights = false;
+constexpr Dots kDots = Dots::kSigned;
+constexpr int kRowsAtOnce = 1;
 
 // Bytes widen in place to 16 bits, where two products of at most 128 * 127 fit.
-inline Ints dot(Ints sums, Bytes weights, Bytes inputs) {
+template <>
+inline Ints dot<Dots::kSigned>(Ints sums, Bytes weights, Bytes inputs) {
   using Shorts = std::int16_t __attribute__((vector_size(16)));
   using UnsignedShorts = std::uint16_t __attribute__((vector_size(16)));
   using UnsignedInts = std::uint32_t __attribute__((vector_size(16)));
@@ -29,6 +41,11 @@ inline Bytes look_up(Bytes table, Bytes codes) {
   Bytes found = {};
   for (Index i = 0; i < Index(sizeof found); ++i) found[i] = table[codes[i]];
   return found;
+}
+
+inline Ints load_bytes(const void* source) {
+  const auto* bytes = static_cast<const std::int8_t*>(source);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 }  // namespace
 }  // namespace foredraft

@@ -113,7 +113,7 @@ def test_shards_load_like_one_file(tmp_path, tiny_llama):
     assert torch.equal(sharded, whole)
 
 
-@pytest.mark.parametrize(("stored", "kept"), [(torch.float16, Format.FP32), (torch.bfloat16, Format.BF16)])
+@pytest.mark.parametrize(("stored", "kept"), [(torch.float16, Format.FP16), (torch.bfloat16, Format.BF16)])
 def test_auto_precision_rounds_no_weight(tmp_path, stored, kept):
     reference = tiny.target().to(stored)
     target = loaded_target(tiny.save_target(tmp_path, reference)).target

@@ -8,12 +8,15 @@ from operator import attrgetter
 import numpy as np
 
 from foredraft.core.batch import CONTEXT, PAGE_SIZE, Batch, Span, pages_for
-from foredraft.ops import _native
+from foredraft.ops import _native, formats
 from foredraft.ops.cpu import supported_instruction_sets
 from foredraft.ops.protocol import DeltaShape, Scan
 
 Activation, Format, Operation = _native.Activation, _native.Format, _native.Operation
-ROUNDING_SETS = [isa for isa in supported_instruction_sets() if isa in ("avx2", "avx512-vnni", "avx512-bf16")]
+BF16_BITS = np.int16
+ROUNDING_SETS = [
+    isa for isa in supported_instruction_sets() if isa in ("avx2", "avx-vnni", "avx512-vnni", "avx512-bf16")
+]
 
 
 class Call:
@@ -146,16 +149,21 @@ def add_weighted(case):
     )
 
 
-def matrix(case, format, *, gated=False, count=1):
-    lanes, depth, groups = _native.Kernels(case.isa, 1).lanes, case.depth, -(-case.depth // 32)
+def finite_bytes(*shape):
+    """In every format, and small enough that a gate's product stays finite."""
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8) & 0x3B
+
+
+def matrix(case, format, *, gated=False, count=1, ordered=False, rest=None):
+    lanes, depth = _native.Kernels(case.isa, 1).lanes, case.depth
     if format == Format.BF16 and case.isa == "avx512-bf16":
         format = Format.BF16_PAIRS
-    column_bytes = [4 * depth, 2 * depth, 2 * (depth + depth % 2), 34 * groups, 18 * groups, 18 * groups][format.value]
+    stored_depth = 32 * -(-depth // 32) if ordered else depth
     num_panels = -(-case.width // (lanes if gated else 2 * lanes))
-    shape = count * num_panels, 2 * lanes * column_bytes
+    orders = from_the_end(count * stored_depth, depth + 1).astype(np.int32).reshape(count, -1) - 1
     return Call(
         "Matrix",
-        panels=np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8) & 0xBF,  # finite in every format
+        panels=finite_bytes(count * num_panels, 2 * lanes * _native.column_bytes(format, stored_depth)),
         format=format,
         lanes=lanes,
         depth=depth,
@@ -165,26 +173,47 @@ def matrix(case, format, *, gated=False, count=1):
         norm=case.floats(depth),
         epsilon=1e-6,
         count=count,
+        orders=orders if ordered else None,
+        rest=rest and matrix(case, rest),
     )
 
 
-def linear(case, *, format, gated=False):
-    inputs, output = case.floats(case.rows, case.depth), case.floats(case.rows, case.width)
-    return case.kernel("linear", input=inputs, matrix=matrix(case, format, gated=gated), output=output, add=not gated)
+def linear(case, *, format, gated=False, ordered=False, rest=None):
+    inputs, output = case.floats(case.rows, case.depth), case.floats(case.rows, case.width * (2 if rest else 1))
+    weights = matrix(case, format, gated=gated, ordered=ordered, rest=rest)
+    return case.kernel("linear", input=inputs, matrix=weights, output=output, add=not gated)
 
 
-def matrix_rows(case, *, format):
+def matrix_rows(case, *, format, ordered=False):
     ids, output = from_the_end(case.rows, case.width).tolist(), case.floats(case.rows, case.depth)
-    return case.kernel("matrix_rows", matrix=matrix(case, format), ids=ids, output=output)
+    return case.kernel("matrix_rows", matrix=matrix(case, format, ordered=ordered), ids=ids, output=output)
 
 
-def grouped_linear(case, *, format):
+def grouped_linear(case, *, format, ordered=False):
     return case.kernel(
         "grouped_linear",
         input=case.floats(case.rows, case.depth),
-        matrix=matrix(case, format, count=3),
+        matrix=matrix(case, format, count=3, ordered=ordered),
         row_starts=np.array([0, case.rows // 3, case.rows // 3, case.rows]),
         output=case.floats(case.rows, case.width),
+    )
+
+
+def pack(case, *, format, gated=False):
+    """The last row goes to the last column."""
+    source, lanes = formats.Format[format.name.removesuffix("_PAIRS")], _native.Kernels(case.isa, 1).lanes
+    groups = -(-case.depth // source.group_size)
+    num_panels = -(-case.width // (lanes if gated else 2 * lanes))
+    rows = num_panels * lanes if gated else case.width
+    return case.kernel(
+        "pack",
+        format=format,
+        depth=case.depth,
+        values=finite_bytes(rows, groups * source.value_bytes),
+        scales=finite_bytes(rows, 2 * groups) if source.scale_dtype else None,
+        panels=np.zeros((num_panels, 2 * lanes * _native.column_bytes(format, case.depth)), np.uint8),
+        first_column=lanes if gated else -rows % (2 * lanes),
+        gated=gated,
     )
 
 
@@ -206,7 +235,7 @@ def tree(size):
     return [(row - 1) // 2 for row in range(size)]
 
 
-def paged(case, *, bf16):
+def paged(case, *, dtype):
     """Rows, their cache and their batch. The second request ends on the cache's last slot."""
     size, spans, num_pages = case.width + case.width % 2, [], 0
     for start, end in itertools.pairwise(case.row_starts):
@@ -216,20 +245,22 @@ def paged(case, *, bf16):
         "keys": case.floats(num_pages, case.heads, size, PAGE_SIZE),
         "values": case.floats(num_pages, case.heads, PAGE_SIZE, pages_for(size) * PAGE_SIZE),
     }
-    if bf16:
+    if dtype is np.float16:
+        halves = {name: half.astype(dtype) for name, half in halves.items()}
+    if dtype is BF16_BITS:
         halves = {name: (half.view(np.int32) >> 16).astype(np.int16) for name, half in halves.items()}
     return case.floats(case.rows, 5 * case.heads * size), Call("Cache", **halves), Batch.of(spans), size
 
 
-def rotate_and_store(case, *, bf16):
-    qkv, cache, batch, size = paged(case, bf16=bf16)
+def rotate_and_store(case, *, dtype):
+    qkv, cache, batch, size = paged(case, dtype=dtype)
     return case.kernel(
         "rotate_and_store",
         qkv=qkv,
         rotation=case.floats(case.rows, size),
         query_norm=case.floats(size),
         key_norm=case.floats(size),
-        norms_values=bf16,
+        norms_values=dtype is BF16_BITS,
         epsilon=1e-6,
         cache=cache,
         slots=Call("Slots", slots=batch.slots),
@@ -242,9 +273,9 @@ def rotate(case):
     return case.kernel("rotate", queries=queries, rotation=rotation, norm=case.floats(size), epsilon=1e-6, size=size)
 
 
-def attend(case, *, bf16, queries_only=False):
-    qkv, cache, batch, size = paged(case, bf16=bf16)
-    seen = batch.visibility(window=case.depth if bf16 else None)
+def attend(case, *, dtype, queries_only=False):
+    qkv, cache, batch, size = paged(case, dtype=dtype)
+    seen = batch.visibility(window=case.depth if dtype is BF16_BITS else None)
     views = Call(
         "Views",
         row_starts=seen.row_starts,
@@ -260,7 +291,7 @@ def attend(case, *, bf16, queries_only=False):
         queries_only=queries_only,
         cache=cache,
         views=views,
-        scale=0.1 if bf16 else None,
+        scale=0.1 if dtype is BF16_BITS else None,
         sinks=case.floats(3 * case.heads),
         output=output,
     )
@@ -340,19 +371,30 @@ CALLS = {
     "linear int8": partial(linear, format=Format.INT8),
     "linear int4": partial(linear, format=Format.INT4),
     "linear mxfp4": partial(linear, format=Format.MXFP4),
+    "linear fp16": partial(linear, format=Format.FP16),
+    "linear Q4_K and Q6_K": partial(linear, format=Format.Q4_K, rest=Format.Q6_K),
+    "linear ordered": partial(linear, format=Format.U4_G64, ordered=True),
+    "pack bf16 gated": partial(pack, format=Format.BF16_PAIRS, gated=True),
+    "pack mxfp4": partial(pack, format=Format.MXFP4),
+    "matrix_rows ordered": partial(matrix_rows, format=Format.Q5_1, ordered=True),
+    "grouped_linear ordered": partial(grouped_linear, format=Format.U8_G32, ordered=True),
     "matrix_rows bf16": partial(matrix_rows, format=Format.BF16),
     "matrix_rows int4": partial(matrix_rows, format=Format.INT4),
     "grouped_linear bf16": partial(grouped_linear, format=Format.BF16),
     "grouped_linear int8": partial(grouped_linear, format=Format.INT8),
-    "rotate_and_store fp32": partial(rotate_and_store, bf16=False),
-    "rotate_and_store bf16": partial(rotate_and_store, bf16=True),
-    "attend fp32": partial(attend, bf16=False),
-    "attend bf16": partial(attend, bf16=True),
-    "attend queries only": partial(attend, bf16=False, queries_only=True),
+    "rotate_and_store fp32": partial(rotate_and_store, dtype=np.float32),
+    "rotate_and_store bf16": partial(rotate_and_store, dtype=BF16_BITS),
+    "attend fp32": partial(attend, dtype=np.float32),
+    "attend bf16": partial(attend, dtype=BF16_BITS),
+    "attend queries only": partial(attend, dtype=np.float32, queries_only=True),
+    "rotate_and_store fp16": partial(rotate_and_store, dtype=np.float16),
+    "attend fp16": partial(attend, dtype=np.float16),
     "rotate": rotate,
     "delta_rule": delta_rule,
     "short_convolution": short_convolution,
 }
+BY_FORMAT = (linear, matrix_rows, pack)
+"""Kernels with code of their own for each format. Their checks are the same for all."""
 if ROUNDING_SETS:
     CALLS["rounded_product"] = partial(rounded_product, transposed=False)
     CALLS["rounded_product transposed"] = partial(rounded_product, transposed=True)

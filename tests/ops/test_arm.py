@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from foredraft.ops import _native
+
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+NUM_CASES = len(_native.Format) - 1 + 3  # a product in each format but pairs of bf16, and attention in three
 PROCESSORS = {
     "cortex-a53": ["neon"],
     "neoverse-n1": ["neon", "neon-dotprod"],
@@ -27,5 +30,5 @@ def test_each_processor_gets_the_kernels_that_it_can_run_and_they_are_right(tmp_
     for processor, instruction_sets in PROCESSORS.items():
         command = [EMULATOR, "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", tmp_path / "compare"]
         lines = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
-        assert [line[0] for line in lines] == [isa for isa in instruction_sets for _ in range(7)]
+        assert [line[0] for line in lines] == [isa for isa in instruction_sets for _ in range(NUM_CASES)]
         assert [line for line in lines if not float(line[2]) < 2e-5 or line[3] != "1"] == []

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from foredraft.ops import _native
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.weight import Weight
-from tests.ops.calls import CALLS, Case
+from tests.ops.calls import BY_FORMAT, CALLS, Case
 
 every_call = pytest.mark.parametrize("name", CALLS)
 
@@ -40,6 +40,12 @@ STILL_VALID = {
     ("take_rows", "values"): {"axis 0 longer"},
     ("add_rows", "output"): {"axis 0 longer"},
     **{(name, "rotation"): {"axis 1 empty", "none"} for name in CALLS},
+    **{(name, "matrix.panels"): {"read-only"} for name in CALLS},
+    ("pack bf16 gated", "values"): {"misaligned", "read-only", "axis 0 shorter", "axis 0 empty"},
+    ("pack mxfp4", "values"): {"misaligned", "read-only"},
+    ("pack mxfp4", "scales"): {"misaligned", "read-only"},
+    **{(name, "panels"): {"axis 0 longer"} for name in CALLS},
+    **{(name, "matrix.orders"): {"none", "axis 1 shorter"} for name in CALLS},
     **{(name, path): {"none"} for name in CALLS for path in OPTIONAL},
 }
 CONVERTED_BY_RACE = {"wider", "narrower", "swapped bytes", "strided", "reversed", "broadcast", "read-only"}
@@ -111,7 +117,7 @@ def test_every_entry_point_is_in_the_table():
     calls = [make(Case()) for make in CALLS.values()]
     tried = {each.name for call in calls for each in (call, *call.parts().values())}
     without_memory = {"Kernels.lanes", "Kernels.has_rounded_product", "made_by_intel", "supports", "seconds_in_kernels"}
-    without_memory.add("Kernels.in_team")
+    without_memory |= {"Kernels.in_team", "column_bytes"}
     recording = {"begin_recording", "end_recording", "Program", "Kernels.run"}  # test_replay.py gives them every call
     assert offered - tried == enums | without_memory | recording | (
         {"Kernels.rounded_product"} if "rounded_product" not in CALLS else set()
@@ -127,7 +133,7 @@ def test_a_spoiled_array_is_refused(name):
         if call.name == "race":
             assert accepted <= CONVERTED_BY_RACE, path
         else:
-            assert accepted == STILL_VALID.get((name, path), set()), path
+            assert accepted == STILL_VALID.get((name, path.replace("rest.", "")), set()), path
 
 
 @every_call
@@ -170,7 +176,7 @@ def test_an_output_may_border_on_another_array_but_not_overlap_it(name):
     call = CALLS[name](Case())
     arrays, written = call.arrays(), call.written()
     for paths in itertools.permutations(arrays, 2):
-        if set(paths) & set(written):
+        if set(paths) & set(written) and "matrix.orders" not in paths:  # which are copied
             first, second = (arrays[path] for path in paths)
             start, whole = -first.nbytes % 8, np.zeros(8 + first.nbytes + second.nbytes, np.uint8)
             for shared_bytes in (0, 8):
@@ -191,6 +197,9 @@ def test_an_output_may_border_on_another_array_but_not_overlap_it(name):
         ("norm", {"kernels.threads": 0}, "thread count"),
         ("norm", {"kernels.threads": 1025}, "thread count"),
         ("linear fp32", {"matrix.format": _native.Format.INT4}, "do not fit their format"),
+        ("linear ordered", {"matrix.orders": np.full((1, 64), 41, np.int32)}, "input that is not there"),
+        ("linear ordered", {"matrix.orders": np.full((1, 64), -2, np.int32)}, "input that is not there"),
+        ("pack bf16 gated", {"first_column": 64}, "do not fit in the panels"),
         ("linear bf16 gated", {"add": True}, "cannot add"),
         ("grouped_linear bf16", {"row_starts": np.array([0, 4, 3, 9])}, "among the matrices"),
         ("rotate_and_store fp32", {"slots.slots": [4 * 32] * 9}, "slot in the cache"),
@@ -212,13 +221,13 @@ def test_a_kernel_that_an_instruction_set_lacks_is_refused():
         CALLS["rounded_product"](Case()).replace({"kernels.isa": "portable"})()
 
 
-@pytest.mark.parametrize("format", [-1, 6, 2**31])
+@pytest.mark.parametrize("format", [-1, len(_native.Format), 2**31])
 def test_an_unknown_format_is_refused(format):
     assert is_refused(CALLS["linear fp32"](Case()), {"matrix.format": format})
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CALLS if not name.startswith(("linear", "grouped_linear", "matrix_rows"))]
+    "name", [name for name in CALLS if not name.startswith(("linear", "grouped_linear", "matrix_rows", "pack"))]
 )
 def test_rows_without_columns_are_refused(name):
     """Any number of them fit in no memory, and a race among none has no winner."""
@@ -233,6 +242,13 @@ def test_a_valid_call_of_any_size_stays_in_its_arrays(isa, thorough):
         assert [name for name, make in CALLS.items() if is_refused(make(replace(case, isa=isa, threads=3)))] == []
 
     check()
+
+
+@pytest.mark.parametrize("isa", supported_instruction_sets())
+def test_a_call_in_any_format_stays_in_its_arrays(isa):
+    formats = [format for format in _native.Format if format is not _native.Format.BF16_PAIRS]
+    for format, make, (rows, depth) in itertools.product(formats, BY_FORMAT, [(1, 257), (7, 48)]):
+        assert not is_refused(make(Case(rows, 70, depth, isa=isa), format=format)), (format, make)
 
 
 @pytest.mark.parametrize("isa", supported_instruction_sets())

@@ -22,7 +22,7 @@ from tests.support.strategies import path_to, tree_parents
 
 every_isa = pytest.mark.parametrize("isa", with_their_tiers(supported_instruction_sets()))
 every_backend = pytest.mark.parametrize("isa", with_their_tiers(KERNELS))
-every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 every_format = pytest.mark.parametrize("format", COMMON_FORMATS, ids=str)
 GATES = [SILU, GELU, Gate("clamped", 1.702, 7.0)]
 PAGES = [6, 2, 7, 0, 4]
@@ -88,7 +88,7 @@ def test_mxfp4_is_multiplied_exactly_and_stays_small(isa):
     weight = Weight.of_mxfp4(torch.randint(256, (64, 4, 16)).byte(), torch.randint(100, 150, (64, 4)).byte())
     linear = CpuOps(1, isa).pack([weight])
     assert torch.equal(linear(127 * torch.eye(128)), 127 * weight.floats().T)
-    assert linear._panels._bytes.nbytes * 8 == 4.5 * 64 * 128
+    assert linear.panel_bytes()[0].nbytes * 8 == 4.25 * 64 * 128
 
 
 @every_isa
@@ -261,6 +261,17 @@ def test_a_tree_row_is_bit_identical_to_decoding_its_path(isa, dtype, parents, n
     for row in range(len(parents)):
         one_by_one = [([num_cached + step], chain_parents(1)) for step in path_to(parents, row)]
         assert torch.equal(case.run(CpuOps(1, isa), one_by_one, window=window)[0], together[row])
+
+
+def test_an_fp16_cache_rounds_to_nearest_and_never_overflows():
+    halves = torch.arange(0x7C00).short().view(torch.float16).float()
+    between = (halves[1:] + halves[:-1]) / 2
+    numbers = torch.cat([halves, -between, between.nextafter(halves[1:]), torch.tensor([1e9, -65520.0])])
+    ops = CpuOps(1)
+    keys, values = torch.zeros(2, 1, 1, len(numbers), 32, dtype=torch.float16)
+    layer = ops.cache_layer(keys, values.view(1, 1, 32, -1))
+    layer.store(numbers.repeat(1, 2), None, None, ops.plan_slots([0]))
+    assert torch.equal(keys[0, 0, :, 0], numbers.clamp(-65504, 65504).half())
 
 
 def test_the_environment_forces_an_instruction_set(monkeypatch):

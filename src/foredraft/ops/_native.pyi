@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 
 def supports(isa: str, /) -> bool: ...
 def made_by_intel() -> bool: ...
+def column_bytes(format: Format, depth: int, /) -> int: ...
 def race(scores: _Array, token_ids: _Array, keys: _Array, /) -> list[int]: ...
 def begin_recording(plans: tuple[Slots | Views | Scan, ...], /) -> None: ...
 def end_recording() -> Program: ...
@@ -21,9 +22,28 @@ class Format(Enum):
     FP32 = 0
     BF16 = 1
     BF16_PAIRS = 2
-    INT8 = 3
-    INT4 = 4
-    MXFP4 = 5
+    FP16 = 3
+    INT8 = 4
+    INT4 = 5
+    MXFP4 = 6
+    Q8_0 = 7
+    Q4_0 = 8
+    Q4_1 = 9
+    Q5_0 = 10
+    Q5_1 = 11
+    Q4_K = 12
+    Q5_K = 13
+    Q6_K = 14
+    IQ4_NL = 15
+    IQ4_XS = 16
+    U4_G32 = 17
+    U4_G64 = 18
+    U4_G128 = 19
+    U8_G32 = 20
+    U8_G64 = 21
+    U8_G128 = 22
+    WIDE = 23
+    WIDE_MIN = 24
 
 class Activation(Enum):
     SILU = 0
@@ -60,6 +80,8 @@ class Matrix:
         norm: _Array | None = None,
         epsilon: float = 0.0,
         count: int = 1,
+        orders: _Array | None = None,
+        rest: Matrix | None = None,
     ) -> None: ...
 
 class Cache:
@@ -118,6 +140,16 @@ class Kernels:
     def run(self, program: Program, plans: tuple[Slots | Views | Scan, ...], /) -> None: ...
     def combine(
         self, operation: Operation, values: _Array, others: _Array, number: float, gate: Gate, output: _Array
+    ) -> None: ...
+    def pack(
+        self,
+        format: Format,
+        depth: int,
+        values: _Array,
+        scales: _Array | None,
+        panels: _Array,
+        first_column: int,
+        gated: bool,
     ) -> None: ...
     def matrix_rows(self, matrix: Matrix, ids: Sequence[int], output: _Array) -> None: ...
     def take_rows(self, values: _Array, rows: _Array, output: _Array) -> None: ...

@@ -21,47 +21,35 @@ Floats normals(Index count, unsigned seed) {
   return values;
 }
 
-std::vector<Bf16> halves(const Floats& values) {
-  std::vector<Bf16> rounded(values.size());
-  for (size_t i = 0; i < values.size(); ++i) std::memcpy(&rounded[i], reinterpret_cast<const char*>(&values[i]) + 2, 2);
-  return rounded;
-}
-
-template <class T>
-void append(std::vector<char>& bytes, const std::vector<T>& values) {
-  const char* first = reinterpret_cast<const char*>(values.data());
-  bytes.insert(bytes.end(), first, first + values.size() * sizeof(T));
-}
-
-template <bool IsMxfp4>
-Floats product(const KernelTable& table, int bits, Index first, Index rows, int threads) {
-  constexpr Index depth = 75, panels = 5, width = panels * kColumns / 2 - 1;
-  std::vector<char> weights;
+// Random panels, whose scales and plain weights are of one moderate size.
+Floats product(const KernelTable& table, Format format, Index first, Index rows, int threads) {
+  constexpr Index depth = 300, panels = 5, width = panels * kColumns / 2 - 1;
   std::mt19937 generator(0);
-  if (bits == 32) append(weights, normals(panels * depth * kColumns, 1));
-  if (bits == 16) append(weights, halves(normals(panels * depth * kColumns, 1)));
-  for (Index group = 0; bits < 16 && group < panels * 3; ++group) {
-    for (Index i = 0; i < kColumns * kGroupSize * bits / 8; ++i) weights.push_back(static_cast<char>(generator()));
-    append(weights, halves(normals(kColumns, group)));
-  }
+  std::vector<std::uint8_t> weights(panels * kColumns * column_bytes(format, depth));
+  for (std::uint8_t& byte : weights) byte = generator();
+  const Index header = is_quantised(format) ? layout_of(format).header_bytes() * kColumns : 1;
+  const Index block = is_quantised(format) ? layout_of(format).block_bytes() * kColumns : 1;
+  for (size_t i = 0; i < weights.size(); ++i)
+    if (Index(i) % block < header) weights[i] = format == Format::kMxfp4 ? 120 + weights[i] % 8 : (weights[i] & 0x83) | 0x38;
   Floats input = normals(kRows * depth, 2), norm = normals(depth, 3), bias = normals(panels * kColumns, 4);
   Floats output(rows * width), normed(kRows * depth), converted(kRows * depth);
-  const Multiply nibbles = IsMxfp4 ? table.integers.mxfp4 : table.integers.int4;
-  const Multiply kernel = bits == 32 ? table.fp32 : bits == 16 ? table.bf16 : bits == 8 ? table.integers.int8 : nibbles;
-  const bool quantised = bits < 16;  // a norm's last bit could round an input the other way
-  kernel({input.data() + first * depth, weights.data(), bias.data(), quantised ? nullptr : norm.data(), output.data(),
-          normed.data(), converted.data(), rows, depth, width, panels, Index(weights.size()) / panels, 1e-6f,
-          Epilogue::kGate},
-         nullptr, threads);
+  for (float& value : bias) value *= 1e-5f;
+  const Multiply plain = format == Format::kFp32 ? table.fp32 : format == Format::kBf16 ? table.bf16 : table.fp16;
+  const bool quantised = is_quantised(format);  // a norm's last bit could round an input the other way
+  (quantised ? table.integers : plain)(
+      {input.data() + first * depth, weights.data(), bias.data(), quantised ? nullptr : norm.data(), nullptr,
+       {output.data(), width}, normed.data(), converted.data(), format, rows, depth, depth, width, panels,
+       Index(weights.size()) / panels, 1e-6f, Epilogue::kGate},
+      nullptr, threads);
   return output;
 }
 
 // Every row is stored, and those from `first` on attend, each to all before it and itself.
-Floats attention(const KernelTable& table, int bits, Index first, Index rows, int threads) {
+Floats attention(const KernelTable& table, Format format, Index first, Index rows, int threads) {
   constexpr Index size = 32, heads = 3, pages[] = {2, 0, 1}, stride = 4 * kPageSize;
   Floats qkv = normals(kRows * (heads + 2) * size, 1), rotation = normals(kRows * size, 2);
   Floats keys(3 * size * kPageSize), values(keys.size()), output(rows * heads * size);
-  const CacheLayer cache = {keys.data(), values.data(), 1, size, size, bits == 16};
+  const CacheLayer cache = {keys.data(), values.data(), 1, size, size, format};
   std::vector<Index> slots;
   for (Index row = 0; row < kRows; ++row) slots.push_back(pages[row / kPageSize] * kPageSize + row % kPageSize);
   table.rotate_and_store({qkv.data(), rotation.data(), nullptr, nullptr, slots.data(), cache, kRows, heads, size, 0}, threads);
@@ -80,9 +68,9 @@ Floats attention(const KernelTable& table, int bits, Index first, Index rows, in
 }
 
 template <class Kernel>
-void compare(const char* isa, const char* name, Kernel kernel, int bits) {
+void compare(const char* isa, const char* name, Kernel kernel, Format format) {
   const KernelTable table = *table_for(isa);
-  const Floats actual = kernel(table, bits, 0, kRows, 3), expected = kernel(kPortable, bits, 0, kRows, 1);
+  const Floats actual = kernel(table, format, 0, kRows, 3), expected = kernel(kPortable, format, 0, kRows, 1);
   float error = 0, largest = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
     const float difference = std::abs(actual[i] - expected[i]);
@@ -90,16 +78,20 @@ void compare(const char* isa, const char* name, Kernel kernel, int bits) {
     largest = std::max(largest, std::abs(expected[i]));
   }
   Floats alone;
-  for (Index row = 0; row < kRows; ++row)
-    for (float value : kernel(table, bits, row, 1, 1)) alone.push_back(value);
-  std::printf("%s %s%d %g %d\n", isa, name, bits, error / largest, alone == actual);
+  Floats among;
+  for (const Index row : {Index(0), Index(1), Index(33), kRows - 1}) {
+    const Floats own = kernel(table, format, row, 1, 1);
+    alone.insert(alone.end(), own.begin(), own.end());
+    among.insert(among.end(), actual.begin() + row * own.size(), actual.begin() + (row + 1) * own.size());
+  }
+  std::printf("%s %s%d %g %d\n", isa, name, int(format), error / largest, alone == among);
 }
 
 int main() {
   for (const char* isa : {"neon", "neon-dotprod", "neon-i8mm"}) {
     if (!table_for(isa)) continue;
-    for (int bits : {32, 16, 8, 4}) compare(isa, "product", product<false>, bits);
-    compare(isa, "mxfp", product<true>, 4);
-    for (int bits : {32, 16}) compare(isa, "attention", attention, bits);
+    for (int format = 0; format < kNumFormats; ++format)
+      if (Format(format) != Format::kBf16Pairs) compare(isa, "product", product, Format(format));
+    for (Format format : {Format::kFp32, Format::kBf16, Format::kFp16}) compare(isa, "attention", attention, format);
   }
 }

@@ -13,13 +13,12 @@ from foredraft.core.batch import Visibility
 from foredraft.core.errors import OptionError
 from foredraft.ops import _native
 from foredraft.ops.cpu.experts import PackedExperts
-from foredraft.ops.cpu.linear import MixedLinear, PackedLinear
+from foredraft.ops.cpu.linear import PackedLinear, SeparatelyGated
 from foredraft.ops.cpu.mixers import NativeCacheLayer, NativeConvolution, NativeDeltaRule
-from foredraft.ops.cpu.panels import Arena, Packer, Panels
+from foredraft.ops.cpu.panels import FORMATS, Arena, Bytes, Packer, Panels, checked_count, share_panels
 from foredraft.ops.cpu.replay import Recordings
 from foredraft.ops.cpu.rowwise import NativeRowwise
 from foredraft.ops.device import HOST
-from foredraft.ops.formats import COMMON_FORMATS
 from foredraft.ops.protocol import (
     SILU,
     ConvolutionWeights,
@@ -29,7 +28,6 @@ from foredraft.ops.protocol import (
     Gate,
     Ids,
     Keys,
-    Linear,
     Norm,
     Result,
     Routing,
@@ -37,7 +35,17 @@ from foredraft.ops.protocol import (
 )
 from foredraft.ops.weight import Weight
 
-INSTRUCTION_SETS = ("avx512-bf16", "avx512-vnni", "avx512", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable")
+INSTRUCTION_SETS = (
+    "avx512-bf16",
+    "avx512-vnni",
+    "avx512",
+    "avx-vnni",
+    "avx2",
+    "neon-i8mm",
+    "neon-dotprod",
+    "neon",
+    "portable",
+)
 
 
 def supported_instruction_sets() -> list[str]:
@@ -54,7 +62,7 @@ def _as_it_lies(matrix: Tensor) -> tuple[Floats, bool]:
 
 class CpuOps(NativeRowwise):
     device = HOST
-    formats = COMMON_FORMATS
+    formats = FORMATS
     device_race = None
     num_first_runs = 0
 
@@ -66,7 +74,8 @@ class CpuOps(NativeRowwise):
         self.description = f"cpu ({isa})"
         self.draft_precision = "auto" if isa == "portable" else "int8"  # which it has no dot product for
         super().__init__(_native.Kernels(isa, threads))
-        self._packer = Packer(self.kernels.lanes, isa == "avx512-bf16", Arena())
+        self._packer = Packer(self.kernels, isa == "avx512-bf16", Arena())
+        self.layout = self._packer.layout
 
     def pack(
         self,
@@ -75,19 +84,27 @@ class CpuOps(NativeRowwise):
         biases: Sequence[Tensor] | None = None,
         norm: Norm | None = None,
         gate: Gate | None = None,
-    ) -> Linear:
-        weights = [weight.within(self.formats) for weight in weights]
-        runs = [list(run) for _, run in itertools.groupby(range(len(weights)), lambda index: weights[index].format)]
-        packed = []
-        for run in runs:
-            own = slice(run[0], run[-1] + 1)
-            panels = Panels(self._packer, weights[own], gate if len(runs) == 1 else None)
-            panels.fill(weights[own], biases and biases[own])
-            packed.append(PackedLinear(self.kernels, panels, norm))
-        return packed[0] if len(packed) == 1 else MixedLinear(self, packed, gate)
+        filled: Sequence[Bytes] | None = None,
+    ) -> PackedLinear | SeparatelyGated:
+        """`filled` is what `panel_bytes` gave for the same weights and `layout`. It spares reading and packing them."""
+        starts = [0, *(end for end in range(1, len(weights)) if not share_panels(weights[end - 1], weights[end]))]
+        spans = itertools.starmap(slice, itertools.pairwise([*starts, len(weights)]))
+        runs = []
+        for own, memory in zip(spans, checked_count(filled, len(starts)), strict=True):
+            runs.append(Panels(self._packer, weights[own], gate if len(starts) == 1 else None, filled=memory))
+            runs[-1].fill(weights[own], biases and biases[own])
+        packed = PackedLinear(self.kernels, runs, norm)
+        return SeparatelyGated(self, packed, gate) if gate and len(runs) > 1 else packed
 
-    def pack_experts(self, source: Callable[[int], Expert], routing: Routing, gate: Gate = SILU) -> PackedExperts:
-        return PackedExperts(self, self._packer, source, routing, gate)
+    def pack_experts(
+        self,
+        source: Callable[[int], Expert],
+        routing: Routing,
+        gate: Gate = SILU,
+        *,
+        filled: Sequence[Bytes] | None = None,
+    ) -> PackedExperts:
+        return PackedExperts(self, self._packer, source, routing, gate, filled)
 
     def delta_rule(self, weights: DeltaWeights) -> NativeDeltaRule:
         return NativeDeltaRule(self.kernels, weights)

@@ -3,16 +3,15 @@
 One kernel writes the routing into tables and the others read them, so a recording holds for any routing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from foredraft.ops import _native
 from foredraft.ops.cpu.arrays import as_array, new, optional_array
-from foredraft.ops.cpu.panels import Packer, Panels
+from foredraft.ops.cpu.panels import Bytes, Packer, Panels, checked_count, share_panels
 from foredraft.ops.cpu.rowwise import NativeRowwise
-from foredraft.ops.formats import COMMON_FORMATS
 from foredraft.ops.protocol import Expert, Gate, Routing
 from foredraft.ops.weight import Weight
 
@@ -24,7 +23,13 @@ _DOWN = slice(2, 3)
 
 class PackedExperts:
     def __init__(
-        self, ops: NativeRowwise, packer: Packer, source: Callable[[int], Expert], routing: Routing, gate: Gate
+        self,
+        ops: NativeRowwise,
+        packer: Packer,
+        source: Callable[[int], Expert],
+        routing: Routing,
+        gate: Gate,
+        filled: Sequence[Bytes] | None,
     ) -> None:
         self._ops = ops
         self._routing = routing
@@ -39,11 +44,15 @@ class PackedExperts:
         stacks: list[tuple[slice, Panels]] = []
         for number in range(routing.num_experts):
             expert = source(number)
-            weights = [weight.within(COMMON_FORMATS) for weight in (expert.gate, expert.up, expert.down)]
-            stacks = stacks or self._stacks_like(packer, weights)
+            weights = [expert.gate, expert.up, expert.down]
+            stacks = stacks or self._stacks_like(packer, weights, filled)
             for which, panels in stacks:
                 panels.fill(weights[which], expert.biases and expert.biases[which], number)
         *self._first, self._down = [(panels.matrix(), panels.width) for _, panels in stacks]
+        self._bytes = [panels.bytes for _, panels in stacks]
+
+    def panel_bytes(self) -> list[Bytes]:
+        return self._bytes
 
     def add_to(self, residual: Tensor, inputs: Tensor, scores: Tensor) -> Tensor:
         kernels = self._ops.kernels
@@ -66,11 +75,14 @@ class PackedExperts:
         kernels.add_weighted(as_array(outputs), as_array(places), as_array(weights), as_array(residual))
         return residual
 
-    def _stacks_like(self, packer: Packer, weights: list[Weight]) -> list[tuple[slice, Panels]]:
-        """Gate and up share their panels if they share a format."""
-        parts = (_GATE_AND_UP, _DOWN) if weights[0].format is weights[1].format else (_GATE, _UP, _DOWN)
+    def _stacks_like(
+        self, packer: Packer, weights: list[Weight], filled: Sequence[Bytes] | None
+    ) -> list[tuple[slice, Panels]]:
+        """Gate and up share their panels if they share a format, and the inputs' own order."""
+        shared = share_panels(weights[0], weights[1]) and weights[0].order is None
+        parts = (_GATE_AND_UP, _DOWN) if shared else (_GATE, _UP, _DOWN)
         count = self._routing.num_experts
         return [
-            (which, Panels(packer, weights[which], self._gate if which is _GATE_AND_UP else None, count))
-            for which in parts
+            (which, Panels(packer, weights[which], self._gate if which is _GATE_AND_UP else None, count, memory))
+            for which, memory in zip(parts, checked_count(filled, len(parts)), strict=True)
         ]

@@ -7,18 +7,23 @@ from torch import Tensor
 
 from foredraft.ops import _native
 from foredraft.ops.cpu.arrays import as_array, new
-from foredraft.ops.cpu.panels import Panels
+from foredraft.ops.cpu.panels import Bytes, Panels
 from foredraft.ops.protocol import Gate, Norm, Rowwise
 
 
 class PackedLinear:
-    """Matrices of one format, in one call with their norm, bias and gate."""
+    """Matrices of any formats, in one call with their norm, bias and gate."""
 
-    def __init__(self, kernels: _native.Kernels, panels: Panels, norm: Norm | None) -> None:
+    def __init__(self, kernels: _native.Kernels, runs: Sequence[Panels], norm: Norm | None) -> None:
         self._kernels = kernels
-        self._matrix = panels.matrix(norm)
-        self._panels = panels
-        self._width = panels.width
+        self._runs = runs
+        self._width = sum(run.width for run in runs)
+        self._matrix = runs[-1].matrix(norm)
+        for run in reversed(runs[:-1]):
+            self._matrix = run.matrix(norm, self._matrix)
+
+    def panel_bytes(self) -> list[Bytes]:
+        return [run.bytes for run in self._runs]
 
     def __call__(self, inputs: Tensor) -> Tensor:
         out = new(len(as_array(inputs)), self._width)
@@ -33,22 +38,25 @@ class PackedLinear:
         for id in ids:
             if not 0 <= id < self._width:
                 raise IndexError(f"a matrix of {self._width} rows has no row {id}")
-        out = new(len(ids), self._panels.depth)
+        out = new(len(ids), self._runs[0].depth)
         self._kernels.matrix_rows(self._matrix, ids, as_array(out))
         return out
 
 
 @dataclass(frozen=True)
-class MixedLinear:
-    """Matrices of several formats, with a call for each run of one format."""
+class SeparatelyGated:
+    """Gates and values that cannot share their panels, and so come out of one product side by side."""
 
     ops: Rowwise
-    runs: Sequence[PackedLinear]
-    gate: Gate | None
+    both: PackedLinear
+    gate: Gate
+
+    def panel_bytes(self) -> list[Bytes]:
+        return self.both.panel_bytes()
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        parts = [run(inputs) for run in self.runs]
-        return self.ops.gate(parts[1], parts[0], self.gate) if self.gate else self.ops.join(parts)
+        gates, values = self.both(inputs).chunk(2, dim=1)
+        return self.ops.gate(values, gates, self.gate)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
         return self.ops.add(residual, self(inputs))

@@ -1,21 +1,30 @@
-"""How weights are laid out for the native kernels."""
+"""Weights in the order that the native kernels read them, which csrc/layouts.h describes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from foredraft.core.memory import Region
 from foredraft.ops import _native
 from foredraft.ops.cpu.arrays import as_array, native_gate, optional_array
-from foredraft.ops.formats import Format
+from foredraft.ops.formats import BLOCK_FORMATS, COMMON_FORMATS, Format
 from foredraft.ops.protocol import Gate, Norm
 from foredraft.ops.weight import Weight
 
+LAYOUT_VERSION = 1
+"""Of the panels' bytes. A new one makes cached panels stale."""
+
+FORMATS = (*COMMON_FORMATS, Format.FP16, *BLOCK_FORMATS)
+
 _ARENA_BYTES = 256 << 20
 _CACHE_LINE_BYTES = 64
+
+Bytes = NDArray[np.uint8]
 
 
 class Arena:
@@ -33,74 +42,89 @@ class Arena:
         return taken
 
 
-def in_panels(parts: Sequence[Tensor], lanes: int, gated: bool) -> Tensor:
-    """Group the rows of [out, in] matrices as [panels, 2, lanes, in]. A gated panel pairs gate and up rows."""
-
-    def padded(matrix: Tensor, multiple: int) -> Tensor:
-        missing = -len(matrix) % multiple
-        return functional.pad(matrix, (0, 0, 0, missing)) if missing else matrix
-
-    if gated:
-        return torch.stack([padded(part, lanes).unflatten(0, (-1, lanes)) for part in parts], dim=1)
-    whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
-    return padded(whole, 2 * lanes).reshape(-1, 2, lanes, whole.shape[1])
-
-
 @dataclass(frozen=True)
 class Packer:
-    lanes: int
+    kernels: _native.Kernels
     pairs_bf16: bool  # whether the kernels multiply two bf16 numbers in a lane
     arena: Arena
 
+    @property
+    def layout(self) -> str:
+        """Packers that agree on this write the same bytes."""
+        return f"v{LAYOUT_VERSION}-{self.kernels.lanes}{'-pairs' if self.pairs_bf16 else ''}"
+
+    def native_format(self, format: Format) -> _native.Format:
+        kept = kept_format(format)
+        return _native.Format["BF16_PAIRS" if kept is Format.BF16 and self.pairs_bf16 else kept.name]
+
+
+def kept_format(format: Format) -> Format:
+    return Format.BF16 if format is Format.FP8 else format.widened
+
+
+def share_panels(first: Weight, second: Weight) -> bool:
+    """Whether both have one format and read their inputs in one order, once they are packed."""
+    if (kept_format(first.format), first.depth) != (kept_format(second.format), second.depth):
+        return False
+    if first.order is None or second.order is None:
+        return first.order is second.order
+    return torch.equal(first.order, second.order)
+
+
+def checked_count(filled: Sequence[Bytes] | None, count: int) -> Sequence[Bytes | None]:
+    """The memory for each of this many `Panels`."""
+    if filled is not None and len(filled) != count:
+        raise ValueError(f"these weights have {count} sets of panels, not {len(filled)}")
+    return [None] * count if filled is None else filled
+
 
 class Panels:
-    """`count` matrices of one shape in the order that the kernels read them.
+    """`count` matrices of one shape and format. A gated panel has rows of the gate, then as many of the values.
 
-    A panel is 2 * lanes rows of a matrix, and each step through it has a 32-bit unit of every row: one fp32 weight,
-    two bf16, four int8 or eight nibbles. A quantised group's steps are followed by its scales. Where a row has only
-    16 bits in a step (a scale, or a bf16 weight that is to be widened), the panel's two halves share each unit.
+    Memory that is `filled` already is only read, and the weights' own values never are.
     """
 
-    def __init__(self, packer: Packer, like: Sequence[Weight], gate: Gate | None, count: int = 1) -> None:
+    def __init__(
+        self, packer: Packer, like: Sequence[Weight], gate: Gate | None, count: int = 1, filled: Bytes | None = None
+    ) -> None:
         self.depth = like[0].depth
         self.width = like[0].num_rows if gate else sum(weight.num_rows for weight in like)
-        self._format = like[0].format
-        self._lanes = packer.lanes
+        self._packer = packer
+        self._format = packer.native_format(like[0].format)
+        self._lanes = packer.kernels.lanes
         self._gate = gate
         self._count = count
-        self._in_pairs = self._format is Format.BF16 and packer.pairs_bf16
+        self._stored_depth = self.depth if like[0].order is None else len(like[0].order)
+        self._is_filled = filled is not None
         self._biases: Tensor | None = None
-        multiple = 2 if self._in_pairs else self._format.group_size
-        row_bytes = round((self.depth + -self.depth % multiple) * self._format.bytes_per_weight)
-        num_panels = count * -(-self.width // (self._lanes * (1 if gate else 2)))
-        self._bytes = packer.arena.take(num_panels * 2 * self._lanes * row_bytes).view(num_panels, -1)
-        self._fields = self._by_row()
+        self._orders: Tensor | None = None
+        self._panels_each = -(-self.width // (self._lanes * (1 if gate else 2)))
+        panel_bytes = 2 * self._lanes * _native.column_bytes(self._format, self._stored_depth)
+        num_bytes = count * self._panels_each * panel_bytes
+        self.bytes: Bytes = packer.arena.take(num_bytes).numpy() if filled is None else filled
+        if self.bytes.shape != (num_bytes,):
+            raise ValueError(f"these panels take {num_bytes} bytes, not {self.bytes.size}")
+        self._panels = self.bytes.reshape(-1, panel_bytes)
 
     def fill(self, parts: Sequence[Weight], biases: Sequence[Tensor] | None, index: int = 0) -> None:
-        if any((part.format, part.depth) != (self._format, self.depth) for part in parts):
-            raise ValueError(f"matrices that share their panels must all be {self._format}, of depth {self.depth}")
-        values = self._grouped([part.values for part in parts])
-        if self._format.is_quantised:
-            scales = self._grouped([part.scales for part in parts if part.scales is not None])
-            units = torch.unflatten(values.contiguous().view(torch.int32), -1, (scales.shape[-1], -1))
-            sources = [units, scales.view(torch.int16)]
-        elif self._in_pairs:
-            sources = [(functional.pad(values, (0, 1)) if self.depth % 2 else values.contiguous()).view(torch.int32)]
-        else:
-            sources = [values.view(self._fields[0].dtype)]
-        own = slice(index * len(values), (index + 1) * len(values))
-        for field, source in zip(self._fields, sources, strict=True):
-            for half in range(2):  # PyTorch takes three times as long over both at once
-                field[own, half] = source[:, half]
+        first = parts[0]
+        fits = (self._packer.native_format(first.format), first.depth) == (self._format, self.depth)
+        widths = {part.num_rows for part in parts} if self._gate else {sum(part.num_rows for part in parts)}
+        if not fits or widths != {self.width} or not all(share_panels(first, part) for part in parts):
+            raise ValueError(
+                f"matrices that share their panels must all be {self._format.name.lower()}, "
+                f"with {self.width} rows of depth {self.depth}"
+            )
+        self._take_order(first.order, index)
         if biases is not None:
-            if self._biases is None:
-                self._biases = torch.zeros(len(self._bytes) * 2 * self._lanes, dtype=torch.float32)
-            self._biases.view(self._count, -1)[index] = self._grouped([bias[:, None] for bias in biases]).flatten()
+            self._take_biases(biases, index)
+        if not self._is_filled:
+            self._take_values(parts, index)
 
-    def matrix(self, norm: Norm | None = None) -> _native.Matrix:
+    def matrix(self, norm: Norm | None = None, rest: _native.Matrix | None = None) -> _native.Matrix:
         return _native.Matrix(
-            self._bytes.numpy(),
-            _native.Format.BF16_PAIRS if self._in_pairs else _native.Format[self._format.name],
+            self._panels,
+            self._format,
             self._lanes,
             self.depth,
             self.width,
@@ -109,21 +133,42 @@ class Panels:
             as_array(norm.weight) if norm else None,
             norm.epsilon if norm else 0.0,
             self._count,
+            optional_array(self._orders),
+            rest,
         )
 
-    def _grouped(self, parts: Sequence[Tensor]) -> Tensor:
-        return in_panels(parts, self._lanes, self._gate is not None)
+    def _take_values(self, parts: Sequence[Weight], index: int) -> None:
+        panels = self._panels[index * self._panels_each : (index + 1) * self._panels_each]
+        column = 0
+        for part in parts:
+            kept = part.within(FORMATS, ordered=True)
+            values, scales = _bytes_of(kept.values), None if kept.scales is None else _bytes_of(kept.scales)
+            gated = self._gate is not None
+            self._packer.kernels.pack(self._format, self._stored_depth, values, scales, panels, column, gated)
+            column += self._lanes if gated else part.num_rows
 
-    def _by_row(self) -> list[Tensor]:
-        """Views of the memory that begin [panels, 2, lanes]."""
+    def _take_biases(self, biases: Sequence[Tensor], index: int) -> None:
+        if self._biases is None:
+            self._biases = torch.zeros(len(self._panels) * 2 * self._lanes, dtype=torch.float32)
+        own = self._biases.view(self._count, self._panels_each, 2, self._lanes)[index]
+        if self._gate:
+            for half, bias in enumerate(biases):
+                own[:, half] = functional.pad(bias, (0, -len(bias) % self._lanes)).view(-1, self._lanes)
+        else:
+            own.view(-1)[: self.width] = torch.cat(list(biases))
 
-        def units(memory: Tensor) -> Tensor:
-            return torch.unflatten(memory.view(torch.int32), -1, (-1, 2, self._lanes)).movedim((-2, -1), (1, 2))
+    def _take_order(self, order: Tensor | None, index: int) -> None:
+        """A matrix without one, among others that have theirs, keeps the plain order that all begin with."""
+        if order is None:
+            return
+        if len(order) != self._stored_depth:
+            raise ValueError(f"matrices that share their panels must all store {self._stored_depth} columns")
+        if self._orders is None:
+            plain = torch.arange(self._stored_depth, dtype=torch.int32)
+            self._orders = plain.masked_fill(plain >= self.depth, -1).repeat(self._count, 1)
+        self._orders[index] = order
 
-        def halves(memory: Tensor) -> Tensor:
-            return torch.unflatten(memory.view(torch.int16), -1, (-1, self._lanes, 2)).movedim((-1, -2), (1, 2))
 
-        if not self._format.is_quantised:
-            return [(halves if self._format is Format.BF16 and not self._in_pairs else units)(self._bytes)]
-        groups = self._bytes.unflatten(1, (-1, 2 * self._lanes * self._format.group_bytes))
-        return [units(groups[..., : -4 * self._lanes]), halves(groups[..., -4 * self._lanes :])[..., 0]]
+def _bytes_of(rows: Tensor) -> Bytes:
+    array: Bytes = rows.detach().contiguous().view(-1).view(torch.uint8).view(len(rows), -1).numpy()
+    return array
