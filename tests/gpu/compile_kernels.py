@@ -38,6 +38,7 @@ from foredraft.ops.protocol import (
 from foredraft.ops.weight import Weight
 
 SMALL_CARDS, LARGE_CARDS, ROCM = (86, 89), (80, 90), "gfx942"
+THOROUGH = "--thorough" in sys.argv
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -99,6 +100,8 @@ def matrix_in(format):
         return Weight.of_fp8(matrix.to(format.value_dtype), torch.ones(4, 4), (128, 128))
     if format is Format.MXFP4:
         return Weight.of_mxfp4(torch.ones(512, 16, 16, dtype=torch.uint8), torch.ones(512, 16, dtype=torch.uint8))
+    if format.in_blocks:
+        return Weight.from_stored(format, torch.ones(512, 512 // format.group_size * format.group_bytes).byte())
     return Weight.of(matrix).to(format)
 
 
@@ -142,7 +145,7 @@ def published_shapes():
     norm = Norm(torch.ones(512), 1e-6)
     bias = torch.ones(512)
     linear.CudaLinear(HOST, [matrix_in(Format.INT8)] * 2, [bias] * 2, norm, GELU)(torch.ones(16, 512))
-    dense(Format.INT4, 16)
+    dense(Format.Q4_K, 16)
     dense(Format.FP8, 64)
     mixture(Format.BF16, 16, num_experts=32)
     attend(32, 8, 128, 1, torch.bfloat16, HeadNorms(torch.ones(128), torch.ones(128), 1e-6))
@@ -171,7 +174,8 @@ def largest_tiles():
     for dtype, size in itertools.product(FLOATS, (128, 256, 512)):
         attend(32, 2, size, 16, dtype)
     for format in product.FORMATS:
-        mixture(format, 64)
+        if THOROUGH or not format.in_blocks or format is Format.Q6_K:
+            mixture(format, 64)
     rowwise.normed(torch.ones(64, 8192), Norm(torch.ones(8192), 1e-6), torch.bfloat16)
     delta_rule(256)
     race.race(torch.ones(2, 151936), np.ones(2, np.uint64))
@@ -186,13 +190,12 @@ def other_tiles():
 
 
 if __name__ == "__main__":
-    thorough = "--thorough" in sys.argv
     for launch, card in itertools.product(launches_of(published_shapes), LARGE_CARDS):
         report(*launch, card, whole=True)
-    cards = (*SMALL_CARDS, *LARGE_CARDS, ROCM) if thorough else SMALL_CARDS
-    for launch, card in itertools.product(launches_of(variants), cards if thorough else SMALL_CARDS[:1]):
+    cards = (*SMALL_CARDS, *LARGE_CARDS, ROCM) if THOROUGH else SMALL_CARDS
+    for launch, card in itertools.product(launches_of(variants), cards if THOROUGH else SMALL_CARDS[:1]):
         report(*launch, card, whole=True)
     for launch, card in itertools.product(launches_of(largest_tiles), cards):
-        report(*launch, card, whole=thorough)
-    for launch, card in itertools.product(launches_of(other_tiles) if thorough else (), SMALL_CARDS + LARGE_CARDS):
+        report(*launch, card, whole=THOROUGH)
+    for launch, card in itertools.product(launches_of(other_tiles) if THOROUGH else (), SMALL_CARDS + LARGE_CARDS):
         report(*launch, card, whole=False)

@@ -37,7 +37,8 @@ def test_every_kernel_compiles_and_fits_the_shared_memory_of_every_card(thorough
         precisions = {each["types"]["keys"] for each in attentions if each["constants"]["HEAD_SIZE"] == size}
         assert precisions == {"*fp32", "*bf16", "*fp16"}
     products = [each for each in made if (each["kernel"], each["architecture"]) == ("_multiply", 86)]
-    assert {each["constants"]["FORMAT"] for each in products} == {format.label for format in FORMATS}
+    layouts = {"planes" if format.in_blocks else format.label for format in FORMATS}
+    assert {each["constants"]["FORMAT"] for each in products} == layouts
 
 
 def test_a_kernel_that_does_not_fit_names_the_way_out():

@@ -2,12 +2,24 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from foredraft.ops.blocks import Unpacked, packed
 from foredraft.ops.formats import GROUPED_FORMATS, Format
 
 NO_INPUT = -1
 """In an order of columns: this one is padding, and reads zero."""
+
+
+def in_stored_order(inputs: Tensor, order: Tensor | None) -> Tensor:
+    """`NO_INPUT` counts from the end, where a zero is put."""
+    return inputs if order is None else functional.pad(inputs, (0, 1))[:, order]
+
+
+def in_input_order(stored: Tensor, order: Tensor, depth: int) -> Tensor:
+    """Rows of weights without their padding, which goes to one more column."""
+    places = order.long() % (depth + 1)
+    return stored.new_empty((*stored.shape[:-1], depth + 1)).index_copy_(-1, places, stored)[..., :depth]
 
 
 def grouped(parts: Unpacked, bits: int, groups: Tensor, inputs: Tensor) -> tuple[Format, Tensor, Tensor]:

@@ -13,6 +13,7 @@ from foredraft.ops.convolution import TorchConvolution
 from foredraft.ops.delta import TorchDeltaRule
 from foredraft.ops.device import HOST, put
 from foredraft.ops.formats import BLOCK_FORMATS, COMMON_FORMATS, Format, rounded_inputs
+from foredraft.ops.groups import in_stored_order
 from foredraft.ops.gumbel import gumbel
 from foredraft.ops.protocol import (
     PLAIN_SCORING,
@@ -100,8 +101,8 @@ def _multiply(inputs: Tensor, weight: Weight) -> Tensor:
         return functional.linear(inputs, weight.values)
     if not weight.format.is_quantised and not on_host:
         return functional.linear(inputs.to(weight.format.dtype), weight.values).float()
-    if weight.order is not None:  # `NO_INPUT` counts from the end, where a zero is put
-        inputs = functional.pad(inputs, (0, 1))[:, weight.order]
+    if weight.order is not None:
+        inputs = in_stored_order(inputs, weight.order)
         weight = replace(weight, depth=weight.stored_depth, order=None)
     if weight.format.rounds_inputs:
         inputs = rounded_inputs(inputs)

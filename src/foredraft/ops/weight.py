@@ -12,7 +12,7 @@ from torch.nn import functional
 from foredraft.ops import blocks, formats, widening
 from foredraft.ops.blocks import Plane, Unpacked
 from foredraft.ops.formats import Format
-from foredraft.ops.groups import NO_INPUT, grouped
+from foredraft.ops.groups import NO_INPUT, grouped, in_input_order
 
 _PLAIN_FORMATS = {format.dtype: format for format in Format if not format.is_quantised}
 _CHUNK_ELEMENTS = 1 << 17  # few enough to stay in the processor's cache
@@ -183,12 +183,18 @@ class Weight:
             return replace(self, values=self._blocks(moved))
         if not format.widened.in_blocks:
             return self.to(Format.FP32).permuted(sources)
-        inputs = self._inputs()
+        inputs = self.full_order()
         return replace(self, order=torch.where(inputs == NO_INPUT, NO_INPUT, sources.argsort()[inputs]).int())
 
     def rearranged(self, change: Callable[[Tensor], Tensor]) -> Self:
         """With `change` applied to the values and the scales alike. It must leave their last axis as it is."""
         return replace(self, values=change(self.values), scales=None if self.scales is None else change(self.scales))
+
+    def full_order(self) -> Tensor:
+        """Its order, whether it has one of its own or not."""
+        if self.order is not None:
+            return self.order
+        return functional.pad(torch.arange(self.depth).int(), (0, -self.depth % self.format.group_size), value=NO_INPUT)
 
     def copied_to(self, device: torch.device) -> Self:
         """A contiguous copy, which lets go of the mapped checkpoint file."""
@@ -208,10 +214,7 @@ class Weight:
         if not self.format.in_blocks:
             return self.values.float()
         stored = self.unpacked().floats()
-        if self.order is not None:  # padding goes to one more column
-            places = self.order.long() % (self.depth + 1)
-            stored = stored.new_empty((*self.shape[:-1], self.depth + 1)).index_copy_(-1, places, stored)
-        return stored[..., : self.depth]
+        return stored[..., : self.depth] if self.order is None else in_input_order(stored, self.order, self.depth)
 
     def stored(self) -> Tensor:
         """One tensor for a file, in which a quantised row has all of its values and then all of its scales."""
@@ -283,7 +286,7 @@ class Weight:
         if format is Format.GGUF_MXFP4:
             return self.widened().columns(slice(start, stop))
         size = format.group_size
-        inputs = self._inputs()
+        inputs = self.full_order()
         inputs = torch.where((inputs >= start) & (inputs < stop), inputs - start, NO_INPUT).int()
         if format in formats.GROUPED_FORMATS.values():
             regrouped = grouped(self.unpacked(), format.bits, torch.arange(len(inputs)) // size, inputs)
@@ -294,12 +297,6 @@ class Weight:
 
     def _blocks(self, which: Tensor) -> Tensor:
         return torch.unflatten(self.values, -1, (-1, self.format.group_bytes))[..., which, :].flatten(-2)
-
-    def _inputs(self) -> Tensor:
-        """Its order, whether it has one of its own or not."""
-        if self.order is not None:
-            return self.order
-        return functional.pad(torch.arange(self.depth), (0, -self.depth % self.format.group_size), value=NO_INPUT)
 
     @classmethod
     def _ordered(cls, format: Format, values: Tensor, order: Tensor, depth: int) -> Self:

@@ -1,15 +1,18 @@
 """Linear layers and experts."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
-from foredraft.ops.cuda.product import FORMATS, Grouping, grouped_times, placed, times
+from foredraft.ops.cuda.product import FORMATS, Grouping, Placed, grouped_times, placed, times
 from foredraft.ops.cuda.rowwise import finished, normed
 from foredraft.ops.device import put
 from foredraft.ops.formats import Format
+from foredraft.ops.groups import NO_INPUT, in_input_order, in_stored_order
 from foredraft.ops.protocol import Expert, Gate, Norm, Routing
 from foredraft.ops.weight import Weight
 
@@ -23,7 +26,10 @@ class CudaLinear:
         norm: Norm | None,
         gate: Gate | None,
     ) -> None:
-        self._matrices = [placed(matrix, device) for matrix in _joined_by_format(weights)]
+        matrices = _joined_by_format(weights)
+        self._matrices = [placed(matrix, device) for matrix in matrices]
+        self._orders = [None if matrix.order is None else matrix.order.to(device) for matrix in matrices]
+        self._depth = matrices[0].depth
         self._bias = None if biases is None else torch.cat(list(biases)).to(device)
         self._dtype = _input_dtype(self._matrices)
         self._device = device
@@ -38,11 +44,28 @@ class CudaLinear:
 
     def rows(self, ids: Sequence[int]) -> Tensor:
         (matrix,) = self._matrices
-        return matrix.rows(put(torch.tensor(ids), self._device)).floats().contiguous()
+        (order,) = self._orders
+        stored = matrix.rows(put(torch.tensor(ids), self._device)).floats()
+        return (stored if order is None else in_input_order(stored, order, self._depth)).contiguous()
 
     def _products(self, inputs: Tensor) -> Tensor:
         inputs = normed(inputs, self._norm, self._dtype) if self._norm else inputs.to(self._dtype)
-        return _side_by_side([times(inputs, matrix) for matrix in self._matrices])
+        each = zip(self._matrices, self._orders, strict=True)
+        return _side_by_side([times(in_stored_order(inputs, order), matrix) for matrix, order in each])
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """One matrix of each expert."""
+
+    matrices: Placed
+    orders: Tensor | None  # int64 [experts, stored depth], in which the inputs' width stands for padding
+
+    def times(self, inputs: Tensor, biases: Tensor | None, grouping: Grouping, chosen: Tensor) -> Tensor:
+        if self.orders is not None:
+            by_choice = functional.pad(inputs, (0, 1))[:, None].expand(-1, chosen.numel() // len(inputs), -1)
+            inputs = by_choice.flatten(0, 1).gather(1, self.orders[chosen.flatten()])
+        return grouped_times(inputs, self.matrices, biases, grouping)
 
 
 class CudaExperts:
@@ -50,14 +73,13 @@ class CudaExperts:
 
     def __init__(self, device: torch.device, source: Callable[[int], Expert], routing: Routing, gate: Gate) -> None:
         experts = [source(number) for number in range(routing.num_experts)]
-        gate_up = _stacked([expert.gate for expert in experts]), _stacked([expert.up for expert in experts])
-        self._gate_up = [placed(matrices, device) for matrices in _joined_by_format(gate_up)]
-        self._down = placed(_stacked([expert.down for expert in experts]).within(FORMATS), device)
+        self._gate_up = _stacks([[expert.gate for expert in experts], [expert.up for expert in experts]], device)
+        (self._down,) = _stacks([[expert.down for expert in experts]], device)
         self._gate_up_biases: Sequence[Tensor | None] = [None] * len(self._gate_up)
         self._down_biases: Tensor | None = None
         if any(expert.biases for expert in experts):
             biases = torch.stack([torch.cat(list(expert.biases or ())) for expert in experts])
-            widths = [matrices.num_rows for matrices in (*self._gate_up, self._down)]
+            widths = [stack.matrices.num_rows for stack in (*self._gate_up, self._down)]
             on_device = [part.contiguous().to(device) for part in biases.split(widths, dim=1)]
             self._gate_up_biases = on_device[:-1]
             self._down_biases = on_device[-1]
@@ -70,27 +92,53 @@ class CudaExperts:
         experts, order = chosen.flatten().sort()
         grouping = Grouping(order, torch.searchsorted(experts, self._numbers))
         products = [
-            grouped_times(inputs, matrices, biases, grouping)
-            for matrices, biases in zip(self._gate_up, self._gate_up_biases, strict=True)
+            stack.times(inputs, biases, grouping, chosen)
+            for stack, biases in zip(self._gate_up, self._gate_up_biases, strict=True)
         ]
-        hidden = finished(_side_by_side(products), None, None, self._gate, self._down.format.dtype)
-        outputs = grouped_times(hidden, self._down, self._down_biases, grouping)
+        hidden = finished(_side_by_side(products), None, None, self._gate, self._down.matrices.format.dtype)
+        outputs = self._down.times(hidden, self._down_biases, grouping, chosen)
         return residual + (outputs.view(*chosen.shape, -1) * weights[:, :, None]).sum(1)
 
 
 def _joined_by_format(weights: Sequence[Weight]) -> list[Weight]:
-    """Neighbours of one format take one product."""
-    runs = itertools.groupby((weight.within(FORMATS) for weight in weights), lambda weight: weight.format)
-    return [Weight.joined(list(run)) for _, run in runs]
+    """Neighbours of one format and order take one product."""
+    return [Weight.joined(run) for run in Weight.runs(weight.within(FORMATS, ordered=True) for weight in weights)]
+
+
+def _stacks(kinds: Sequence[Sequence[Weight]], device: torch.device) -> list[_Stack]:
+    """From all experts' matrices of each kind, which read one input."""
+    alike = [_in_one_format(matrices) for matrices in kinds]
+    if all(matrix.order is None for matrices in alike for matrix in matrices):
+        return [_Stack(placed(stack, device), None) for stack in _joined_by_format(list(map(_stacked, alike)))]
+    return [_ordered_stack(matrices, device) for matrices in alike]
+
+
+def _in_one_format(matrices: Sequence[Weight]) -> list[Weight]:
+    formats = {matrix.format for matrix in matrices}
+    if len(formats) == 1:
+        return [matrix.within(FORMATS, ordered=True) for matrix in matrices]
+    # An FP8 checkpoint may leave some experts in bf16.
+    return [matrix.to(Format.BF16 if formats <= {Format.FP8, Format.BF16} else Format.FP32) for matrix in matrices]
+
+
+def _ordered_stack(matrices: Sequence[Weight], device: torch.device) -> _Stack:
+    """Each expert may have an order of its own, and with it a number of blocks. All are padded to the most."""
+    orders = pad_sequence([matrix.full_order() for matrix in matrices], batch_first=True, padding_value=NO_INPUT)
+    width = max(matrix.values.shape[-1] for matrix in matrices)
+
+    def padded(matrix: Weight) -> Weight:
+        values = functional.pad(matrix.values, (0, width - matrix.values.shape[-1]))
+        return replace(matrix, depth=orders.shape[1], values=values, order=None)
+
+    stack = placed(_stacked([padded(matrix) for matrix in matrices]), device)
+    return _Stack(stack, (orders.long() % (matrices[0].depth + 1)).to(device))
 
 
 def _stacked(matrices: Sequence[Weight]) -> Weight:
-    if len({matrix.format for matrix in matrices}) > 1:  # an FP8 checkpoint may leave some experts in bf16
-        matrices = [matrix.to(Format.BF16) for matrix in matrices]
     return Weight.joined(matrices).rearranged(lambda tensor: torch.unflatten(tensor, 0, (len(matrices), -1)))
 
 
-def _input_dtype(matrices: Sequence[Weight]) -> torch.dtype:
+def _input_dtype(matrices: Sequence[Placed]) -> torch.dtype:
     """One that loses nothing that any of the products would read."""
     dtypes = {matrix.format.dtype for matrix in matrices}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
