@@ -1,6 +1,5 @@
 """int8 and int4 targets: near the original, and the same with and without drafts."""
 
-
 import pytest
 import torch
 

@@ -15,7 +15,9 @@ from huggingface_hub import errors as hub_errors
 
 from foredraft.checkpoints import adapters
 from foredraft.checkpoints.gguf.finding import find_gguf
+from foredraft.checkpoints.gguf.hub import Repository
 from foredraft.checkpoints.gguf.model import GgufModel
+from foredraft.checkpoints.gguf.source import Source
 from foredraft.checkpoints.remembered import remembered
 from foredraft.core.config import DEFAULT_MODEL, Name
 from foredraft.core.errors import CheckpointError, PromptError
@@ -41,15 +43,18 @@ class Checkpoint:
         self._was_cached = False
         self._unreachable: set[str] = set()
         self._next_probe_at = -math.inf
-        source = find_gguf(name)
-        self.gguf = GgufModel(source) if source else None
-        self.folder = source.path.parent if source else Path(os.path.expanduser(self.name))
-        self._on_hub = not os.path.isdir(self.folder)
-        self.config = self.gguf.config if self.gguf else self._read_config(is_path=not isinstance(name, str))
+        self.folder = Path(os.path.expanduser(self.name))
+        found = find_gguf(name) or (self.folder if os.path.isdir(self.folder) else None)
+        self._on_hub = found is None
+        found = found or self._find_on_hub(is_path=not isinstance(name, str))
+        self.folder = found.path.parent if isinstance(found, Source) else found
+        self.gguf = GgufModel(found) if isinstance(found, Source) else None
+        if isinstance(found, Source) and found.adapters:
+            raise adapters.refusal(self.name, "a layer of Ollama's", has_base=False)
+        self.config = self.gguf.config if self.gguf else self._read_config()
 
-    def _read_config(self, is_path: bool) -> dict[str, Any]:
+    def _read_config(self) -> dict[str, Any]:
         if self._on_hub:
-            self.folder = self._find_on_hub(is_path)
             self._revision = self.folder.name
         self._refuse_adapter()
         config = self.read_json("config.json")
@@ -130,10 +135,10 @@ class Checkpoint:
         known = huggingface_hub.try_to_load_from_cache(self.name, adapters.CONFIG_FILE, revision=self._revision)
         with suppress(ConnectionError):
             question = ["has an adapter", self.name, self._revision]
-            return known is not huggingface_hub._CACHED_NO_EXIST and bool(remembered(question, ask))
+            return known is not huggingface_hub._CACHED_NO_EXIST and bool(remembered(question, ask, self.name))
         return False
 
-    def _find_on_hub(self, is_path: bool) -> Path:
+    def _find_on_hub(self, is_path: bool) -> Path | Source:
         if os.path.exists(self.folder):
             raise CheckpointError(
                 f"{self.name} is a file, but no GGUF; name the folder that holds config.json and the weights"
@@ -148,9 +153,9 @@ class Checkpoint:
         path = (
             cached if isinstance(cached, str) else self._download("config.json") or self._download(adapters.CONFIG_FILE)
         )
-        if path is None:
+        if not (found := Path(path).parent if path else Repository(self.name).usual()):
             raise self._not_found()
-        return Path(path).parent
+        return found
 
     def _download(self, filename: str) -> str | None:
         known = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._revision)

@@ -27,8 +27,16 @@ def flag(option: str) -> str:
 
 
 def lasting(name: Name, keywords: Sequence[str] = ()) -> str:
-    """A folder's name that still holds in another working directory."""
-    return os.path.realpath(name) if os.path.isdir(name) and name not in keywords else os.fspath(name)
+    """A name that still holds in another working directory. A file stays a link, since its parts lie beside that."""
+    folder, colon, tag = os.fspath(name).rpartition(":")
+    if name in keywords:
+        return os.fspath(name)
+    if os.path.isdir(name):
+        return os.path.realpath(name)
+    if os.path.isfile(name):
+        return os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
+    has_ggufs = os.path.isdir(folder) and any(each.lower().endswith(".gguf") for each in os.listdir(folder))
+    return os.path.realpath(folder) + colon + tag if has_ggufs else os.fspath(name)
 
 
 def check_count(option: str, value: object, *, least: int = 1, most: int | None = None) -> None:

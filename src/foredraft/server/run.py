@@ -1,7 +1,6 @@
 """The server's life: listen, load, serve, drain."""
 
 import asyncio
-import os
 import signal
 import socket
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 from foredraft.core.config import EngineConfig
+from foredraft.core.model_names import served_name
 from foredraft.server.api.app import create_app
 from foredraft.server.api.connections import HttpServer, listen
 from foredraft.server.errors import ApiError
@@ -27,7 +27,7 @@ def serve(engine: EngineConfig, config: ServerConfig, announce: Callable[[str], 
     engines = deployed(engine, config) if replicated else nullcontext([EngineProcess(engine)])
     with listen(config) as listener, engines as channels:
         link = EngineLink(channels, config.max_waiting_requests, restarts=replicated)
-        model = config.served_model_name or os.fspath(engine.model)
+        model = config.served_model_name or served_name(engine.model)
         host, port = f"[{config.host}]" if ":" in config.host else config.host, listener.getsockname()[1]
         asyncio.run(_serve(link, model, config, listener, lambda: announce(f"http://{host}:{port}")))
 

@@ -1,6 +1,5 @@
 """A GGUF file, or the parts of a split one: its keys, and its tensors under the file's own names."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foredraft.checkpoints.gguf.filenames import part_names
 from foredraft.checkpoints.gguf.metadata import Metadata
 from foredraft.checkpoints.tensor_files import Header, TensorFile, damaged
 from foredraft.core.errors import CheckpointError
 
 MAGIC = b"GGUF"
-PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>(\.[^.]*)?)", re.DOTALL)
 
 _DTYPES = {
     "F64": torch.float64,
@@ -97,14 +96,6 @@ def is_gguf(path: Path) -> bool:
             with path.open("rb") as file:
                 return file.read(len(MAGIC)) == MAGIC
     return False
-
-
-def part_names(filename: str) -> list[str]:
-    """Those of all the parts that go with this one. An unsplit file has only its own."""
-    if not (match := PART_NAME.fullmatch(filename)):
-        return [filename]
-    numbers = range(1, int(match["count"]) + 1)
-    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers] or [filename]
 
 
 def _all_parts(given: GgufFile) -> list[GgufFile]:

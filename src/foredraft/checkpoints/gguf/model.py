@@ -19,7 +19,7 @@ class GgufModel:
 
     @cached_property
     def projector(self) -> Container | None:
-        path = self.source.find_projector()
+        path = self.source.projector
         return Container(path) if path else None
 
     @property
