@@ -11,13 +11,17 @@ import pytest
 import torch
 
 from foredraft.checkpoints import packed_cache
+from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.packed_file import PackedWriter
 from foredraft.checkpoints.weights import Weights
 from foredraft.core.cache_entries import Kind, listed_entries
 from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
-from tests.checkpoints.test_quantised_targets import KINDS, TOKENS, saved
-from tests.support import tiny
+from foredraft.ops.cpu import CpuOps, supported_instruction_sets
+from foredraft.ops.formats import Format
+from tests.checkpoints.test_quantised_targets import KINDS, TOKENS, WHOLE_GROUPS, saved
+from tests.ops.weights import weight_in
+from tests.support import gguf_models, tiny
 from tests.support.engines import logits_in_chunks
 from tests.support.proposals import ragged_run
 
@@ -66,12 +70,35 @@ def copies():
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_way_to_load_has_a_copy_from_which_no_matrix_is_read_again(tmp_path, read, kind):
     model = saved(tmp_path / "model", kind)
-    ways = [{"weights": "int8"}, {"weights": "int4"}, {"weights": "int4", "backend": "torch"}]
+    ways = [{"weights": "bf16"}, {"weights": "int8"}, {"weights": "int4", "backend": "torch"}]
     first = [logits(model, **way) for way in ways]
     read.clear()
     for way, expected in zip(ways, first, strict=True):
         assert torch.equal(logits(model, **way), expected)
     assert not read
+
+
+def test_a_gguf_has_a_copy_for_each_layout_of_panels(tmp_path, read, monkeypatch):
+    contents = gguf_models.converted(tiny.target(**WHOLE_GROUPS))
+    mixed = {name: tensor for name, tensor in contents.quantised("Q4_1").tensors.items() if "_up" in name}
+    file = contents.quantised("Q8_0").edited(tensors=mixed).write(tmp_path / "model.gguf")
+    first = {}
+    for isa in 2 * [supported_instruction_sets()[0], "portable"]:
+        read.clear()
+        monkeypatch.setenv("FOREDRAFT_ISA", isa)
+        found = logits(file, "auto")
+        assert bool(read) == (isa not in first)
+        assert torch.equal(found, first.setdefault(isa, found))
+
+
+def test_columns_keep_their_order(model):
+    ops, weights, name = CpuOps(1), Weights(Checkpoint(model)), "model.layers.0.mlp.up_proj.weight"
+    inputs, sources = torch.randn(3, 96), torch.randperm(96)
+    weight = weight_in(Format.Q8_0, weights.numbers(name)).permuted(sources)
+    assert weight.order is not None
+    for give in (lambda: weight, lambda: pytest.fail("read again")):
+        with packed_cache.PackedCache(ops, weights, {name: weight.shape}, {name: weight.format}).packing() as packing:
+            assert torch.equal(packing.matrix(ops, name, give)(inputs), ops.pack([weight])(inputs))
 
 
 @pytest.mark.parametrize("method", ["dflash2", "eagle3"])
@@ -234,8 +261,10 @@ def test_a_copy_that_cannot_be_kept_costs_one_line(model, cache, monkeypatch, ca
     assert (caplog.text.count("FOREDRAFT_CACHE"), list(cache.rglob("*packed*"))) == (1, [])
 
 
-def test_a_small_model_and_one_that_is_used_as_it_is_stored_get_no_copy(model, cache, monkeypatch):
-    target(model, "fp32", backend="torch")
+def test_loads_that_would_gain_little_get_no_copy(model, cache, monkeypatch):
+    num_bytes = target(model, "fp32", backend="torch").weight_bytes
+    monkeypatch.setenv("FOREDRAFT_CACHE_GB", str(3 * num_bytes / 1e9))
+    target(model, "fp32")
     monkeypatch.setattr(packed_cache, "LEAST_BYTES", 1 << 20)
     target(model)
     assert not cache.exists()
