@@ -15,6 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEMPLATING = {"reasoning": "auto", "chat_template_kwargs": None}
 TARGET = {
     "model": MODEL,
+    "lora": None,
     "weights": "auto",
     "backend": "auto",
     "threads": None,

@@ -38,6 +38,7 @@ class LLM:
         self,
         model: Name = DEFAULT_MODEL,
         *,
+        lora: Name | None = None,
         drafter: Name | Sequence[Name] | None = "auto",
         draft_tokens: int | Literal["auto"] = "auto",
         draft_rope: str = "auto",
@@ -60,6 +61,7 @@ class LLM:
     ) -> None:
         config = EngineConfig(
             model=model,
+            lora=lora,
             drafter=drafter,
             draft_tokens=draft_tokens,
             draft_rope=draft_rope,

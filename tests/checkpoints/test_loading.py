@@ -49,7 +49,7 @@ def test_a_faulty_nested_config(tmp_path, changed, named):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantisation 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantisation 'hqq'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, {}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "rope_type 'dynamic'"),

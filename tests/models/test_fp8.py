@@ -97,7 +97,7 @@ def test_columns_of_a_quantised_matrix_keep_their_numbers(format, part):
         ({"quantization_config": None}, {}, "F8_E4M3"),
         ({"quantization_config": CONFIG | {"weight_block_size": None}}, {}, "weight_block_size"),
         ({"quantization_config": CONFIG | {"fmt": "e5m2"}}, {}, "'e5m2'"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, {}, "'compressed-tensors'"),
+        ({"quantization_config": {"quant_method": "fbgemm_fp8"}}, {}, "'fbgemm_fp8'"),
     ],
 )
 def test_what_cannot_be_read_is_named(folders, tmp_path, config, tensors, named):

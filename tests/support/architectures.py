@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.lora.opening import open_target
 from foredraft.core.batch import Draft
+from foredraft.core.config import EngineConfig
 from foredraft.ops.cpu import CpuOps
 from foredraft.ranks.group import Group
 from foredraft.target.decoder import Target
@@ -75,7 +77,7 @@ def check_drafting(folder):
 
 def check_ranks(folder, size=2):
     """The ranks are threads, whose sums meet at a barrier."""
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_target(EngineConfig(model=folder))
     spec = TargetSpec.read(checkpoint)
     spec.check_divisible(size)
     barrier = threading.Barrier(size, timeout=60)

@@ -18,6 +18,7 @@ from foredraft.checkpoints.gguf.finding import find_gguf
 from foredraft.checkpoints.gguf.hub import Repository
 from foredraft.checkpoints.gguf.model import GgufModel
 from foredraft.checkpoints.gguf.source import Source
+from foredraft.checkpoints.lora.adapter import Adapter
 from foredraft.checkpoints.remembered import remembered
 from foredraft.core.config import DEFAULT_MODEL, Name
 from foredraft.core.errors import CheckpointError, PromptError
@@ -28,6 +29,7 @@ _log = logging.getLogger(__name__)
 _PROBE_SECONDS = 10
 _ADAPTER_PROBE_SECONDS = 2  # a model that is wholly cached must not keep its offline user waiting
 _SECONDS_BETWEEN_PROBES = 30  # after one that failed
+_ADAPTERS_SETTINGS = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 class Checkpoint:
@@ -37,8 +39,13 @@ class Checkpoint:
     others, and no files to `find`: whatever lies beside it may be another model's.
     """
 
-    def __init__(self, name: Name) -> None:
+    def __init__(self, name: Name, *, may_hold_adapter: bool = False) -> None:
+        """An adapter's own folder may have an empty `config`. `open_target` joins it with its base."""
         self.name = os.fspath(name)
+        self.adapter_sign: str | None = None  # the file that shows that it holds an adapter
+        self.adapter: Adapter | None = None  # the one that is applied to it
+        self.adapter_folder: Checkpoint | None = None  # whose settings go before its own
+        self._may_hold_adapter = may_hold_adapter
         self._revision: str | None = None
         self._was_cached = False
         self._unreachable: set[str] = set()
@@ -49,20 +56,26 @@ class Checkpoint:
         found = found or self._find_on_hub(is_path=not isinstance(name, str))
         self.folder = found.path.parent if isinstance(found, Source) else found
         self.gguf = GgufModel(found) if isinstance(found, Source) else None
-        if isinstance(found, Source) and found.adapters:
-            raise adapters.refusal(self.name, "a layer of Ollama's", has_base=False)
+        if isinstance(found, Source) and found.adapters and not may_hold_adapter:
+            raise adapters.refusal(self.name, "a layer of Ollama's")
         self.config = self.gguf.config if self.gguf else self._read_config()
 
     def _read_config(self) -> dict[str, Any]:
         if self._on_hub:
             self._revision = self.folder.name
-        self._refuse_adapter()
+        self.adapter_sign = self._adapter_sign()
+        if self.adapter_sign and not self._may_hold_adapter:
+            raise adapters.refusal(self.name, self.adapter_sign)
+        if self.adapter_sign and not (self.folder / "config.json").is_file():
+            return {}
         config = self.read_json("config.json")
         if config is None:
             raise CheckpointError(f"{self.name} has no config.json; name a model in the Hugging Face format")
         return config
 
     def find(self, filename: str) -> Path | None:
+        if self.adapter_folder and filename in _ADAPTERS_SETTINGS and (own := self.adapter_folder.find(filename)):
+            return own
         if self.gguf:
             return None
         path = self.folder / filename
@@ -108,12 +121,9 @@ class Checkpoint:
             raise CheckpointError(f"{path} must hold a JSON object; fix it or download it again")
         return content
 
-    def _refuse_adapter(self) -> None:
+    def _adapter_sign(self) -> str | None:
         found = next((name for name in adapters.FILES if (self.folder / name).exists()), None)
-        if found is None and self._on_hub and self._hub_has_adapter():
-            found = adapters.CONFIG_FILE
-        if found:
-            raise adapters.refusal(self.name, found, has_base=(self.folder / "config.json").is_file())
+        return adapters.CONFIG_FILE if found is None and self._on_hub and self._hub_has_adapter() else found
 
     def _hub_has_adapter(self) -> bool:
         """The hub is asked until it has answered once for this revision, whose files never change."""
@@ -144,15 +154,15 @@ class Checkpoint:
                 f"{self.name} is a file, but no GGUF; name the folder that holds config.json and the weights"
             )
         try:
-            cached = None if is_path else huggingface_hub.try_to_load_from_cache(self.name, "config.json")
+            names = () if is_path else ("config.json", adapters.CONFIG_FILE)
+            known = (huggingface_hub.try_to_load_from_cache(self.name, name) for name in names)
+            cached = next((path for path in known if isinstance(path, str)), None)
         except hub_errors.HFValidationError:
             is_path = True
         if is_path:
             raise CheckpointError(f"the folder {self.name} does not exist; name a model's folder or its hub id")
-        self._was_cached = isinstance(cached, str)
-        path = (
-            cached if isinstance(cached, str) else self._download("config.json") or self._download(adapters.CONFIG_FILE)
-        )
+        self._was_cached = cached is not None
+        path = cached or self._download("config.json") or self._download(adapters.CONFIG_FILE)
         if not (found := Path(path).parent if path else Repository(self.name).usual()):
             raise self._not_found()
         return found

@@ -10,17 +10,15 @@ import torch
 import transformers
 
 from foredraft.checkpoints.plain_config import plain_config
+from foredraft.checkpoints.quantisation import quantisation
 from foredraft.checkpoints.rope_keys import with_modern_type_key, with_one_rope
 from foredraft.core.errors import CheckpointError, ForedraftError
 from foredraft.layers.attention import Heads
 from foredraft.layers.rotary import Rotary
-from foredraft.ops.formats import Format
 from foredraft.ops.protocol import GELU, SILU, Gate, Routing
 
 Config = Any
 """A transformers config, or a `PlainConfig` in its place. Its attributes differ by architecture."""
-
-USABLE_WEIGHTS = "use weights in bf16, fp16, fp32, FP8 or MXFP4"
 
 # "dynamic" and "longrope" change the frequencies of cached keys as a sequence grows. Phi has its own way round that.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
@@ -38,12 +36,6 @@ class MultiAxis:
 
     axes: Callable[[Sequence[int], int], list[int]]  # each frequency's axis, from the sections and their count
     default_sections: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Quantisation:
-    format: Format
-    block: tuple[int, int] | None  # the rows and columns that share a scale; None for a whole matrix
 
 
 @contextmanager
@@ -75,29 +67,6 @@ def parse_config(model_type: str, fields: Mapping[str, Any], *, rope_by_layer_ty
     text = config.get_text_config()
     positive("max_position_embeddings", text.max_position_embeddings)
     return config
-
-
-def quantisation(fields: Mapping[str, Any]) -> Quantisation | None:
-    """Any but FP8 and MXFP4 is refused."""
-    configs = fields, fields.get("text_config") or {}
-    found = (config.get(key) for config in configs for key in ("quantization_config", "quantization"))
-    keys = next(filter(None, found), None)
-    if not keys:
-        return None
-    method = keys.get("quant_method", "unnamed")
-    if method == "mxfp4":
-        return Quantisation(Format.MXFP4, (1, Format.MXFP4.group_size))
-    if method != "fp8":
-        raise CheckpointError(f"the quantisation {method!r} is not supported; {USABLE_WEIGHTS}")
-    for key in ("fmt", "store_dtype"):
-        if (kind := keys.get(key)) not in (None, "e4m3", "fp8"):
-            raise CheckpointError(f"the quantisation 'fp8' with the {key} {kind!r} is not supported; {USABLE_WEIGHTS}")
-    block = keys.get("weight_block_size")
-    if block is None and "weight_block_size" in keys:
-        return Quantisation(Format.FP8, None)
-    if not isinstance(block, list) or len(block) != 2:
-        raise CheckpointError(f"the quantisation 'fp8' needs two numbers as its weight_block_size; {USABLE_WEIGHTS}")
-    return Quantisation(Format.FP8, (positive("weight_block_size", block[0]), positive("weight_block_size", block[1])))
 
 
 def positive(key: str, value: object) -> int:

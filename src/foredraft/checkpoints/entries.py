@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foredraft.checkpoints.configs import Quantisation
+from foredraft.checkpoints.quantisation import Quantisation
 from foredraft.checkpoints.tensor_files import TensorFile
 from foredraft.core.errors import TensorError
 from foredraft.ops.formats import Format
@@ -50,7 +50,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class _Fp8(Entry):
+class Fp8Entry(Entry):
     scales: Entry
     block: tuple[int, int]
 
@@ -101,7 +101,9 @@ def _fp8(model: str, name: str, values: Entry, scales: Entry | None, block: tupl
             f"{model} stores {name} as FP8, so it needs {name}_scale_inv in floating point, of shape "
             f"{list(blocks)}; use a complete checkpoint, with the weight_block_size that belongs to it"
         )
-    return _Fp8(values.file, values.stored_name, values.kind, shape, Format.FP8, scales, block or (shape[0], shape[1]))
+    return Fp8Entry(
+        values.file, values.stored_name, values.kind, shape, Format.FP8, scales, block or (shape[0], shape[1])
+    )
 
 
 def _mxfp4(model: str, name: str, codes: Entry, scales: Entry | None) -> Entry:

@@ -24,7 +24,9 @@ def end_tokens(checkpoint: Checkpoint, tokenizer_end: int | None) -> frozenset[i
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     """Empty for a model that asks for nothing."""
-    declared = vocabulary_settings.sampling(checkpoint.gguf) if checkpoint.gguf else checkpoint.read_json(_FILE) or {}
+    declared = checkpoint.read_json(_FILE)  # beside a GGUF, an adapter's
+    if declared is None:
+        declared = vocabulary_settings.sampling(checkpoint.gguf) if checkpoint.gguf else {}
     defaults = {name: declared[name] for name in MODEL_DEFAULTS if declared.get(name) is not None}
     if declared.get("do_sample"):
         defaults.setdefault("temperature", 1.0)

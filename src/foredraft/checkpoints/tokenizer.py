@@ -18,6 +18,7 @@ from foredraft.checkpoints.added_tokens import misread_tokens, respelled
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.generation_config import end_tokens, sampling_defaults
 from foredraft.checkpoints.gguf import vocabulary_settings
+from foredraft.checkpoints.lora.tokenizer import adapted_tokenizer
 from foredraft.checkpoints.tokenizer_files import load_tokenizer
 from foredraft.core.errors import CheckpointError, PromptError
 
@@ -38,8 +39,12 @@ class Tokenizer:
         if vision and not checkpoint.find("chat_template.jinja"):  # the tokenizer's own may be the text model's
             template = (checkpoint.read_json("chat_template.json") or {}).get("chat_template")
             self._tokenizer.chat_template = template or self._tokenizer.chat_template
+        if checkpoint.adapter_folder:
+            self._tokenizer = adapted_tokenizer(checkpoint.adapter_folder, self._tokenizer)
         if checkpoint.gguf:
             declared_ends = vocabulary_settings.end_tokens(checkpoint.gguf, self.special_tokens)
+            if checkpoint.adapter_folder:
+                declared_ends |= end_tokens(checkpoint, self._tokenizer.eos_token_id)
         else:
             declared_ends = end_tokens(checkpoint, self._tokenizer.eos_token_id)
         self.sampling_defaults = sampling_defaults(checkpoint)

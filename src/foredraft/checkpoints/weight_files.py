@@ -17,6 +17,7 @@ _VARIANT_PATTERNS = [
     re.compile(rf"{re.escape(PurePath(name).stem)}\.(?!.*-\d+-of-\d+)[\w-]+{re.escape(PurePath(name).suffix)}")
     for name in _USUAL_FILES
 ]
+_AUTO_GPTQ_FILE = re.compile(r"gptq_model-\dbit--?\d+g\.(safetensors|bin)")
 _NAMING_KEY = "transformers_weights"
 
 
@@ -49,7 +50,7 @@ def _main_file(checkpoint: Checkpoint) -> str:
     if usual := next(filter(checkpoint.find, _USUAL_FILES), None):
         return usual
     filenames = checkpoint.filenames()
-    for pattern in _VARIANT_PATTERNS:
+    for pattern in (*_VARIANT_PATTERNS, _AUTO_GPTQ_FILE):
         match sorted(filter(pattern.fullmatch, filenames)):
             case [variant]:
                 return variant

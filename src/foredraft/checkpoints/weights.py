@@ -11,9 +11,20 @@ from torch import Tensor
 from foredraft.checkpoints import adapters, configs
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.entries import Entry, entries_of, join_scales
+from foredraft.checkpoints.grouped import join_groups
+from foredraft.checkpoints.quantisation import (
+    AWQ,
+    COMPRESSED,
+    GPTQ,
+    OWN_FILES,
+    USABLE_WEIGHTS,
+    Quantisation,
+    described_by,
+    quantisation,
+)
 from foredraft.checkpoints.tensor_files import TensorFile, open_tensor_file
 from foredraft.checkpoints.weight_files import weight_files
-from foredraft.core.errors import InsufficientMemoryError, TensorError
+from foredraft.core.errors import CheckpointError, InsufficientMemoryError, TensorError
 from foredraft.core.memory import format_bytes
 from foredraft.layers.outline import Shapes
 from foredraft.layers.precision import Precision
@@ -34,8 +45,11 @@ class Weights:
         for name, entry in stored:
             self._add(own_name(name), entry)
         with configs.reading_config(checkpoint.name):
-            self.quantisation = configs.quantisation(checkpoint.config)
-        if self.quantisation:
+            self.quantisation = quantisation(checkpoint.config) or self._described_beside(checkpoint)
+        self._has_groups = bool(self.quantisation and self.quantisation.method in (AWQ, GPTQ, COMPRESSED))
+        if self.quantisation and self._has_groups:
+            join_groups(self._name, self._entries, self.quantisation)
+        elif self.quantisation:
             join_scales(self._name, self._entries, self.quantisation)
 
     def __contains__(self, name: object) -> bool:
@@ -49,10 +63,10 @@ class Weights:
         for name, shape in expected.items():
             entry = self._entries.get(name)
             if entry is None:
-                raise TensorError(f"{self._name} lacks the tensor {name}; use a complete, unquantised checkpoint")
+                raise TensorError(f"{self._name} lacks the tensor {name}; use a complete checkpoint")
             if entry.format is None:
                 raise TensorError(
-                    f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; {configs.USABLE_WEIGHTS}"
+                    f"{self._name} stores {name} as {entry.kind}, an unsupported quantisation; {USABLE_WEIGHTS}"
                 )
             if entry.shape != shape:
                 raise TensorError(
@@ -60,7 +74,7 @@ class Weights:
                     "use the config that belongs to these weights"
                 )
         for name in self._entries:
-            if name not in expected and not unchecked(name):
+            if name not in expected and not unchecked(name) and not self._is_idle_bias(name):
                 raise TensorError(
                     f"{self._name} has the unknown tensor {name}; its variant of the architecture is not supported"
                 )
@@ -106,6 +120,12 @@ class Weights:
     def are_equal(self, name: str, other_name: str) -> bool:
         return self._entries[name].equals(self._entries[other_name])
 
+    def entry(self, name: str) -> Entry:
+        return self._entries[name]
+
+    def put(self, name: str, entry: Entry) -> None:
+        self._entries[name] = entry
+
     def move(self, old_name: str, name: str) -> None:
         self._entries[name] = self._entries.pop(old_name)
 
@@ -117,6 +137,23 @@ class Weights:
         """Gives back the memory that reading took. Tensors can still be read."""
         for file in self._opened:
             file.release()
+
+    def _described_beside(self, checkpoint: Checkpoint) -> Quantisation | None:
+        """The tensors are looked at first, so that the hub is asked for these files only where they matter."""
+        if not any(name.endswith(".qweight") for name in self._entries):
+            return None
+        for filename, method in OWN_FILES.items():
+            if keys := checkpoint.read_json(filename):
+                return described_by(keys, method)
+        raise CheckpointError(
+            f"its weights are quantised, but neither config.json nor a {' or '.join(OWN_FILES)} says how; "
+            "use the files that came with them"
+        )
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ saves zeros for a matrix that has no bias."""
+        entry = self._entries[name]
+        return self._has_groups and name.endswith(".bias") and entry.format is not None and not entry.numbers().any()
 
     def _add(self, name: str, entry: Entry) -> None:
         adapters.refuse_tensor(self._name, entry.stored_name)

@@ -24,6 +24,10 @@ _COUNTERPARTS = {
         " N (without the anchor, which SGLang counts), or leave it at auto, which adapts",
     ),
     "--model": ("--model-path -m -hf --hf-repo", " with a hub id or a model's folder"),
+    "--lora": (
+        "--enable-lora --lora-modules --lora-paths --lora-scaled --max-lora-rank --max-loras",
+        " with one adapter's folder, hub id or GGUF, which then serves every request at its own scale",
+    ),
     "--weights": ("--dtype --quantization -q", ""),
     "--backend": ("--device -ngl --gpu-layers --n-gpu-layers", ""),
     "--max-model-len": ("--context-length -c --ctx-size", ""),

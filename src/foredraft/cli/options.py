@@ -26,6 +26,9 @@ from foredraft.core.request import DEFAULT_MAX_TOKENS, GREEDY_BY_DEFAULT, Sampli
 @dataclass
 class TargetOptions:
     model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
+    lora: Annotated[
+        list[str] | None, Option(help="A LoRA adapter for the model: a PEFT folder, a hub id or a GGUF.")
+    ] = None
     weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32, bf16, int8 or int4.")] = "auto"
     backend: Annotated[str, Option(help="auto (a GPU if there is one), cpu, cuda or torch (the reference).")] = "auto"
     threads: Annotated[int | None, Option(help="For all ranks together. [default: one per core]")] = None
@@ -56,7 +59,10 @@ class TargetOptions:
             variables = None if self.chat_template_kwargs is None else json.loads(self.chat_template_kwargs)
         except (ValueError, RecursionError) as error:
             raise OptionError(f"--chat-template-kwargs must be a JSON object, in single quotes ({error})") from None
-        return asdict(self) | {"chat_template_kwargs": variables}
+        lora, *others = self.lora or [None]
+        if others:
+            raise OptionError("--lora takes one adapter; combine several with PEFT's add_weighted_adapter()")
+        return asdict(self) | {"chat_template_kwargs": variables, "lora": lora}
 
 
 @dataclass

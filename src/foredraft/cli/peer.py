@@ -10,8 +10,8 @@ from rich.table import Table
 
 from foredraft.bench.peer import Endpoint, PeerRace, PeerResult
 from foredraft.bench.results import processor_name
-from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.generation_config import sampling_defaults
+from foredraft.checkpoints.lora.opening import open_target
 from foredraft.cli import display, terminal
 from foredraft.cli.tables import ResultsTable, plot_results, show_results
 from foredraft.core.config import EngineConfig, flag
@@ -34,7 +34,7 @@ def race_peer(
 ) -> None:
     with ExitStack() as stack:
         with terminal.loading():
-            model_defaults = sampling_defaults(Checkpoint(config.model))
+            model_defaults = sampling_defaults(open_target(config))
             params = params.with_defaults(model_defaults)
             questions = [(name, [(p, sampling_params(p, params, "bench")) for p in prompts]) for name, prompts in sets]
             server = stack.enter_context(embedded_server(serve_arguments(config)))

@@ -119,6 +119,7 @@ def train(
         if progress.live.is_started:
             progress.stop()
     use = shlex.join(["foredraft", "serve", options.model, "--drafter", str(out.absolute())])
+    use += "".join(f" --lora {shlex.quote(name)}" for name in options.lora or ())
     use += f" --weights {options.weights}" * (options.weights != "auto")
     for option, value in run.templating.items():
         if value:

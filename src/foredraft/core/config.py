@@ -79,9 +79,12 @@ class EngineConfig:
     prefix_cache_bytes: int | None = None
     reasoning: str = "auto"
     chat_template_kwargs: Mapping[str, Any] | None = None
+    lora: Name | None = None
 
     def __post_init__(self) -> None:
         _check_name("model", self.model)
+        if self.lora is not None:
+            _check_name("lora", self.lora)
         check_choice("draft_rope", self.draft_rope, ["auto", "split-half", "interleaved"])
         check_choice("verify", self.verify, ["coupled", "rejection"])
         check_choice("weights", self.weights, PRECISION_CHOICES)

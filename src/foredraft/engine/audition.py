@@ -73,7 +73,7 @@ class Audition:
 
         question = [
             ["fit", _CHECK_VERSION, self._may_be_narrow, built_in_tokens(self._tokenizer, self._num_prompts)],
-            [_sample(self._target.weights.files), str(self._target.format)],
+            [_sample(self._target.files), str(self._target.format)],
             [rotary([1]).tolist() for rotary in self._target.spec.rotaries],
             [_sample(Weights(drafter.checkpoint).files), self._precision, layout, drafter.config.fields],
         ]

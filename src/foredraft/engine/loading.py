@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.lora.opening import open_target
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights
 from foredraft.core.config import EngineConfig
@@ -123,7 +123,7 @@ def load(config: EngineConfig) -> Loaded:
 
 def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded, list[Selected]]:
     """Whatever the configs alone can refuse is refused before any weights are read."""
-    size, checkpoint = config.tensor_parallel_size, Checkpoint(config.model)
+    size, checkpoint = config.tensor_parallel_size, open_target(config)
     default_threads = _default_threads()
     threads = config.threads or default_threads
     spec = TargetSpec.read(checkpoint, config.max_model_len)

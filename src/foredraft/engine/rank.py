@@ -16,7 +16,7 @@ def main() -> None:
     try:
         import torch
 
-        from foredraft.checkpoints.checkpoint import Checkpoint
+        from foredraft.checkpoints.lora.opening import open_target
         from foredraft.ops import create_ops
         from foredraft.ranks.calls import Repeater
         from foredraft.ranks.group import Group
@@ -25,7 +25,7 @@ def main() -> None:
 
         torch.set_num_threads(threads)
         group = Group(rank, config.tensor_parallel_size)
-        checkpoint = Checkpoint(config.model)
+        checkpoint = open_target(config)
         ops = create_ops(config.backend, threads, rank, group.size)
         target = Target(ops, checkpoint, TargetSpec.read(checkpoint, config.max_model_len), config.weights, group)
         leader.send(None)

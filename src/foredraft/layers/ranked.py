@@ -41,13 +41,13 @@ class SplitTable(Mirrored):
 
     def __init__(self, group: Group, own: Linear, vocab_size: int) -> None:
         self.group = group
-        self._own = own
+        self.own = own
         self._vocab_size = vocab_size
         self._tokens = range(vocab_size)[group.share(vocab_size)]
 
     @on_every_rank
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self.group.joined(self._own(inputs), self._vocab_size)
+        return self.group.joined(self.own(inputs), self._vocab_size)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
         return residual + self(inputs)
@@ -55,5 +55,5 @@ class SplitTable(Mirrored):
     @on_every_rank
     def rows(self, ids: Sequence[int]) -> Tensor:
         held = [id in self._tokens for id in ids]
-        rows = self._own.rows([(id - self._tokens.start) * own for id, own in zip(ids, held, strict=True)])
+        rows = self.own.rows([(id - self._tokens.start) * own for id, own in zip(ids, held, strict=True)])
         return self.group.sum(rows * put(torch.tensor(held)[:, None], rows.device))

@@ -21,13 +21,14 @@ from foredraft.core.errors import CheckpointError
 from foredraft.core.files import stamps
 from foredraft.core.progress import showing_progress
 from foredraft.layers.attention import PagedAttention
-from foredraft.layers.loader import Loader
+from foredraft.layers.low_rank import UpdatingLoader
 from foredraft.layers.precision import Precision, report_conversions
 from foredraft.layers.stack import Addends, Context
 from foredraft.ops.device import HOST, put
 from foredraft.ops.formats import Format
 from foredraft.ops.protocol import Floats, Ops, first_rows, run_directly
 from foredraft.ranks.group import ALONE, Group, Mirrored, on_every_rank
+from foredraft.target.adapting import adapt
 from foredraft.target.spec import HEAD, TargetSpec
 from foredraft.target.tensor_naming import check_weights, own_weights
 from foredraft.vision.tower import VisionTower
@@ -52,6 +53,7 @@ class Target(Mirrored):
     ) -> None:
         self.weights = weights = own_weights(checkpoint, spec)
         spec = spec.as_stored(weights)
+        updates = adapt(weights, spec, checkpoint.adapter) if checkpoint.adapter else {}
         check_weights(weights, spec, warns=group.rank == 0)
         self.vision = VisionTower(checkpoint, spec.vision, weights, ops.device) if spec.vision else None
         own_head = not spec.tied or (HEAD in weights and not _repeats_embedding(weights, spec))
@@ -69,13 +71,20 @@ class Target(Mirrored):
         self.ops = ops
         self.spec = spec
         self.group = group
-        cache = PackedCache(ops, weights, shapes, self.formats, group, recipe=str(self.format))
+        adapter = checkpoint.adapter
+        self.files = [*dict.fromkeys([*weights.files, *([adapter.path] if adapter else [])])]
+        recipe = str(self.format), adapter and adapter.plan
+        cache = PackedCache(ops, weights, shapes, self.formats, group, recipe=recipe)
         sizes = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) > 1}
         progress = showing_progress("Loading the weights", sum(sizes.values()), shown=group.rank == 0)
         with progress as advance, cache.packing() as packing:
-            load = Loader(ops, weights, chosen, group, packing, lambda name: advance(sizes.pop(name, 0)))
+            load = UpdatingLoader(
+                updates, ops, weights, chosen, group, packing, lambda name: advance(sizes.pop(name, 0))
+            )
             self.embedding = load.table(spec.embedding_name, spec.vocab_size, spec.hidden_size)
             self.head = load.table(HEAD, spec.vocab_size, spec.hidden_size) if own_head else self.embedding
+            self.embedding = load.updated_table(spec.embedding_name, self.embedding)
+            self.head = load.updated_table(HEAD, self.head)
             self.stack = spec.build(load)
         weights.release()
         self.is_cached = cache.has_weights

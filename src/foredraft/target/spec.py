@@ -7,6 +7,7 @@ from typing import Self
 from foredraft.checkpoints import configs
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.config_keys import ClassKeys, check_target_keys
+from foredraft.checkpoints.quantisation import Quantisation, quantisation
 from foredraft.core.errors import CheckpointError, OptionError
 from foredraft.layers.loader import Loader, Survey
 from foredraft.layers.outline import Outline, Shapes
@@ -31,7 +32,7 @@ class TargetSpec:
     context_length: int
     tied: bool
     vision: VisionFamily | None
-    quantisation: configs.Quantisation | None
+    quantisation: Quantisation | None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_model_len: int | None = None) -> Self:
@@ -62,7 +63,7 @@ class TargetSpec:
                 context_length=configs.context_length(text),
                 tied=config.tie_word_embeddings or nested.get("tie_word_embeddings") is True,
                 vision=architecture.vision(config) if architecture.vision else None,
-                quantisation=configs.quantisation(checkpoint.config),
+                quantisation=quantisation(checkpoint.config),
             )
 
     @property

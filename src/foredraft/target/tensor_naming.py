@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 
 from foredraft.checkpoints.checkpoint import Checkpoint
@@ -16,10 +16,14 @@ _WRAPPERS = re.compile(r"((model|language_model|text_model|module|_orig_mod)\.)*
 _HEAD_MODULE = HEAD.removesuffix("weight")
 
 
+def own_names(spec: TargetSpec) -> Callable[[str], str]:
+    inner_names = (name.removeprefix(spec.architecture.prefix) for name in spec.tensor_shapes(own_head=False))
+    return partial(_own_name, spec, {name.partition(".")[0] for name in inner_names})
+
+
 def own_weights(checkpoint: Checkpoint, spec: TargetSpec) -> Weights:
     """Under the architecture's names, however they were saved."""
-    inner_names = (name.removeprefix(spec.architecture.prefix) for name in spec.tensor_shapes(own_head=False))
-    weights = Weights(checkpoint, partial(_own_name, spec, {name.partition(".")[0] for name in inner_names}))
+    weights = Weights(checkpoint, own_names(spec))
     if spec.tied and HEAD in weights and spec.embedding_name not in weights:  # either of two tied tensors may be kept
         weights.move(HEAD, spec.embedding_name)
     return weights

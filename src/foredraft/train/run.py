@@ -56,7 +56,7 @@ class Run:
         inherited = None if self._folder.start_path.exists() else job.init  # a resumed run has taken all it needs
         templating = {name: value for name, value in self.templating.items() if value}
         loaded, selection = load_target(replace(config, drafter=inherited or "none", **templating))
-        self._folder.tie_to_weights(loaded.target.weights.files)
+        self._folder.tie_to_weights(loaded.target.files)
         self._loaded = budget.sized_for_replies(loaded, job.recipe)
 
         self._ancestor = self._load_ancestor(selection) if inherited else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foredraft.bench.race import WARM_UP_TOKENS, Race
-from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.lora.opening import open_target
 from foredraft.core.request import SamplingParams
 from foredraft.drafters.selection import select_drafters
 from foredraft.engine.loading import Loaded
@@ -27,7 +27,7 @@ class Speeds:
 def measure_speeds(loaded: Loaded, drafter: Path, prompts: Iterable[EncodedPrompt], seconds: float) -> Speeds | None:
     deadline = time.monotonic() + seconds
     loaded = replace(loaded, config=replace(loaded.config, drafter=drafter, max_num_seqs=1, kv_cache_memory_bytes=None))
-    selection = select_drafters(loaded.config, Checkpoint(loaded.config.model), loaded.target.spec)
+    selection = select_drafters(loaded.config, open_target(loaded.config), loaded.target.spec)
     race = Race(loaded.with_drafters(selection), SamplingParams(temperature=0))
     num_replies, num_tokens, spent, token_seconds = 0, [0, 0], [0.0, 0.0], 0.0
     for prompt in prompts:

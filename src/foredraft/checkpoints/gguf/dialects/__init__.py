@@ -18,7 +18,7 @@ def dialect_of(container: Container) -> Dialect:
     if container.architecture == "clip":
         raise CheckpointError(f"{container.path} is a model's vision part (mmproj); name the model beside it")
     if container.metadata.optional("general.type", str) == "adapter":
-        raise CheckpointError(f"{container.path} is an adapter, and no whole model; name its base model")
+        raise CheckpointError(f"{container.path} is an adapter, and no whole model; pass it as --lora, beside its base")
     if container.architecture not in known:
         raise CheckpointError(
             f"{container.path} has the architecture {container.architecture[:80]!r}, which is not supported; "
