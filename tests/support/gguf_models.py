@@ -65,6 +65,7 @@ _MTP_NAMES = {
     "norm": "shared_head.norm",
 }
 _OWN_NAMES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+_OWN_NAMES |= {f"{name}.weight": f"nextn.{name.replace('.', '_')}.weight" for name in _MTP_NAMES.values()}
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 32}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -11,7 +11,7 @@ from foredraft.core.errors import CheckpointError
 from foredraft.drafters.config_keys import SPECULATORS_LAYERS, check_outline, check_values
 from foredraft.drafters.formats import FORMAT_VERSION, DrafterConfig, TapIds
 from foredraft.drafters.method import FeatureMethod, KeywordMethod
-from foredraft.target.architecture import names_a_target
+from foredraft.target.architecture import architectures, names_a_target
 
 _FILES = ("dflash2", "dspark", "dflash.drafter", "eagle3")  # a variant comes before the method that it extends
 
@@ -56,9 +56,17 @@ def _in_another_format(config: DrafterConfig) -> DrafterConfig:
     for method in FEATURE_METHODS.values():
         if tap_ids := method.recognise(config):
             return replace(config, method=method.name, tap_ids=tap_ids)
-    if not names_a_target(config.architecture):
+    if not (names_a_target(config.architecture) or _has_only_a_targets_type(config)):
         raise CheckpointError(
             f"the architecture {config.architecture} is neither a supported drafter nor a supported model; "
             "check architectures in config.json"
         )
     return config
+
+
+def _has_only_a_targets_type(config: DrafterConfig) -> bool:
+    """As the config of a GGUF, which names no class."""
+    model_type = config.fields.get("model_type")
+    return "architectures" not in config.fields and any(
+        architecture.model_type == model_type for architecture in architectures(model_type)
+    )

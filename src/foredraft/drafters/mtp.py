@@ -1,6 +1,7 @@
-"""Qwen3.5's multi-token prediction head, from the `mtp.*` tensors in the target's own files."""
+"""Qwen3.5's multi-token prediction head, from the `mtp.*` tensors in the target's own files or in a GGUF of its own."""
 
 from collections.abc import Container
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -9,10 +10,12 @@ from foredraft.cache.model import ModelCache
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.configs import Config
 from foredraft.checkpoints.weight_files import tensor_names
+from foredraft.checkpoints.weights import Weights
 from foredraft.core.batch import Batch
 from foredraft.core.errors import TensorError
 from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.next_token import NextTokenDrafter
+from foredraft.drafters.spec import misfit
 from foredraft.drafters.vocabulary import copy_of_head, loading, shrinks_head
 from foredraft.layers.attention import PagedAttention
 from foredraft.layers.loader import Loader, Survey
@@ -22,6 +25,8 @@ from foredraft.models import qwen3_5
 from foredraft.ops.device import put
 from foredraft.target.decoder import Target
 from foredraft.target.spec import MTP_PREFIX, TargetSpec
+
+_LAYERS = "model.layers."
 
 
 def has_mtp_head(checkpoint: Checkpoint, target: TargetSpec) -> bool:
@@ -59,10 +64,11 @@ def mtp_shapes(target: TargetSpec, stored_names: Container[str] = ()) -> Shapes:
 class MtpDrafter(NextTokenDrafter):
     """It was trained as a layer of its target, so it has the target's rotary positions and sees images as they do."""
 
-    def __init__(self, target: Target, precision: str = "auto") -> None:
+    def __init__(self, target: Target, precision: str = "auto", weights: Weights | None = None) -> None:
+        """`weights` are for a head that lies apart from its target."""
         super().__init__()
         ops = target.ops
-        weights = target.weights
+        weights = target.weights if weights is None else weights
         shapes = mtp_shapes(target.spec, weights)
         try:
             weights.check(shapes, unchecked=lambda name: not name.startswith(MTP_PREFIX))
@@ -92,6 +98,19 @@ class MtpDrafter(NextTokenDrafter):
         )
         normed = cache.replay(self._head, self._target.embed(pairs, ahead=1), states, attention)[0][: len(states)]
         return normed, self._output_head(normed)
+
+
+def separate_head(checkpoint: Checkpoint, target: TargetSpec) -> KeywordMethod | None:
+    """For a GGUF that holds a head, and none of the layers of its model."""
+    if not checkpoint.gguf:
+        return None
+    names = list(tensor_names(checkpoint))
+    if not any(name.startswith(MTP_PREFIX) for name in names) or any(name.startswith(_LAYERS) for name in names):
+        return None
+    own_sizes = checkpoint.config["hidden_size"], checkpoint.config["num_hidden_layers"]
+    if not target.architecture.has_mtp or own_sizes != (target.hidden_size, target.num_layers):
+        raise misfit(target, "it is the MTP head of another model")
+    return KeywordMethod(partial(MtpDrafter, weights=Weights(checkpoint)), has_weights=True)
 
 
 def _misfit(checkpoint: Checkpoint, target: TargetSpec) -> str | None:

@@ -13,7 +13,7 @@ from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.layout import INTERLEAVED
 from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.methods import FEATURE_METHODS, SMALL_MODEL, keyword_method, recognise
-from foredraft.drafters.mtp import has_mtp_head
+from foredraft.drafters.mtp import has_mtp_head, separate_head
 from foredraft.drafters.protocol import Drafter
 from foredraft.drafters.small_model import SmallModelDrafter, check_vocabulary
 from foredraft.drafters.spec import FeatureSpec
@@ -133,6 +133,8 @@ def _named(name: Name, config: EngineConfig, target_files: Checkpoint, target: T
             raise OptionError(f"{target.name} {reason}; use another --drafter")
         return Selected(str(name), str(name), _draft_tokens(config, None), keyword=keyword)
     checkpoint = Checkpoint(BUNDLED_FOLDER if name == "bundled" else name)
+    if keyword := separate_head(checkpoint, target):
+        return Selected(checkpoint.name, "mtp", _draft_tokens(config, None), keyword=keyword)
     recognised = recognise("bundled" if name == "bundled" else checkpoint.name, checkpoint.config)
     if recognised.method == SMALL_MODEL:
         model = checkpoint, TargetSpec.read(checkpoint, config.max_model_len)

@@ -51,7 +51,7 @@ def parse_layers(config: DrafterConfig, *, is_llama: bool = False) -> configs.Co
     """As Qwen3's config. Llama's has the same keys, but refuses heads whose number does not divide the width."""
     if unsupported := [key for key in _UNSUPPORTED_KEYS if config.keys.get(key)]:
         raise CheckpointError(f"this drafter needs {' and '.join(unsupported)}, which Foredraft does not implement")
-    fields = {key: value for key, value in config.layers.items() if key in LayerKeys.model_fields}
+    fields = {key: value for key, value in config.layers.items() if key in (*LayerKeys.model_fields, "rope_divisors")}
     if fields.get("original_max_position_embeddings") is None:
         fields.pop("original_max_position_embeddings", None)  # or a null would replace the scaling's own value
     for key in ROPE_OBJECTS:  # trainers copy a target's M-RoPE, whose axes all hold the token's index in a drafter
