@@ -9,6 +9,7 @@ from typer import Argument, Option
 from foredraft.cli import piped, terminal
 from foredraft.cli.options import CachingOptions, Limit, Raw, SamplingOptions
 from foredraft.core.errors import OptionError
+from foredraft.core.imports import importing_engine
 
 if TYPE_CHECKING:
     from foredraft.prompts import Prompt
@@ -48,8 +49,9 @@ def generate(
     text, may_have_document = ("", False) if prompts else _typed(words)
 
     with terminal.loading():
-        from foredraft.cli.answering import Answering
-        from foredraft.engine.loading import load
+        with importing_engine():
+            from foredraft.cli.answering import Answering
+            from foredraft.engine.loading import load
 
         engine = load(config).engine()
         if may_have_document:

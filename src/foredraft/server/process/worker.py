@@ -8,6 +8,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.imports import importing_engine
 from foredraft.core.processes import Parent
 
 # A pass that is too large to be replayed takes the interpreter's lock back after each of hundreds of kernels. At
@@ -24,13 +25,14 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(_Forwarder(front.send))
 
-    from foredraft.engine.loading import load
-    from foredraft.server.process.loop import EngineLoop
+    with importing_engine():
+        from foredraft.engine.loading import load
+        from foredraft.server.process.loop import EngineLoop
 
     try:
         config, cache_share = front.inbox.get()
         loaded = load(config)
-        # The imports leave a million objects, and every full collection would stop all replies to visit them.
+        # Loading leaves many objects too, and every full collection would stop all replies to visit them.
         gc.collect()
         gc.freeze()
         EngineLoop(loaded, cache_share, front.inbox, front.send).run()
