@@ -18,6 +18,6 @@ def pull(options: EngineOptions, name: ModelArgument = None) -> None:
         if target.vision:  # otherwise the image processor's settings are fetched for the first image
             target.vision.lay_out(PIL.Image.new("RGB", _TRIAL_IMAGE_SIZE), "", None)
     target.group.close()
-    source = "are mapped from the cache" if target.is_cached else "are read from its own files"
+    source = "come from the cache" if target.is_cached else "come from its own files"
     drafting = f", and drafts with {loaded.drafter_name}" if loaded.drafter_name else ""
     terminal.write(f"{config.model} is ready{drafting}. Its {format_bytes(target.weight_bytes)} of weights {source}.\n")

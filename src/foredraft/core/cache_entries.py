@@ -1,6 +1,7 @@
 """What Foredraft keeps on disk between runs. An entry is a folder, `KIND/DIGEST`, with a label that marks it as ours.
 
-A process that uses an entry holds a shared lock on the label, and whoever removes one needs that lock alone.
+A process that uses an entry holds a shared lock on the label, and whoever removes one needs that lock alone. So a
+label is never replaced.
 """
 
 import fcntl
@@ -62,10 +63,13 @@ class CacheEntry:
 
     def create(self) -> Path:
         """Its folder, made if need be. It raises `OSError`."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.mkdir(self._mode, exist_ok=True)
-        label = os.open(self.path / _LABEL, os.O_RDWR | os.O_CREAT, self._mode & 0o666)  # it has the locks, so it stays
-        self._hold(label)
+        while True:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(self._mode, exist_ok=True)
+            label = os.open(self.path / _LABEL, os.O_RDWR | os.O_CREAT, self._mode & 0o666)
+            self._hold(label)
+            if (self.path / _LABEL).exists():  # unless it was removed while we waited for the lock
+                break
         if not os.fstat(label).st_size:
             os.write(label, json.dumps(self._label).encode())
         return self.path
@@ -85,10 +89,9 @@ class CacheEntry:
     def _hold(self, label: int) -> None:
         with suppress(OSError):  # some file systems have no locks
             fcntl.flock(label, fcntl.LOCK_SH)
-        with suppress(OSError):  # or are read-only
-            os.utime(label)
+        _mark_used(label)
         self.release()
-        self._release = weakref.finalize(self, os.close, label)
+        self._release = weakref.finalize(self, _let_go, label)
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,16 @@ def folder_bytes(folder: Path) -> int:
             with suppress(OSError):
                 total += os.lstat(os.path.join(parent, name)).st_size
     return total
+
+
+def _mark_used(label: int) -> None:
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(label)
+
+
+def _let_go(label: int) -> None:
+    _mark_used(label)  # a server may have run for months
+    os.close(label)
 
 
 def _listed(kind: Kind, path: Path) -> Listed:
