@@ -202,6 +202,8 @@ def _images(batch: Batch, ahead: int) -> Images:
 
 def require_least_memory(ops: Ops, spec: TargetSpec, precision: str, num_ranks: int = 1) -> None:
     """The least that a model can need is known from its config, which spares a hopeless download."""
+    if spec.is_gguf:  # it is here already, and its tensors will tell exactly
+        return
     stored = spec.quantisation.format if spec.quantisation else Format.BF16
     shapes = spec.tensor_shapes(own_head=not spec.tied)
     quantised = spec.outline.read_shares if stored is Format.MXFP4 else shapes  # MXFP4 is for experts alone

@@ -1,6 +1,8 @@
 """What a target's config says about it, known before any weight is downloaded."""
 
-from collections.abc import Container
+import re
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -20,6 +22,17 @@ HEAD = "lm_head.weight"
 MTP_PREFIX = "mtp."
 
 
+@contextmanager
+def blaming_header(is_gguf: bool) -> Iterator[None]:
+    """The checks of a config speak of config.json, which a GGUF's user does not have."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not is_gguf:
+            raise
+        raise type(error)(re.sub(r"(its )?config\.json", "its header", " ".join(str(error).split()))) from error
+
+
 @dataclass(frozen=True, kw_only=True)
 class TargetSpec:
     name: str
@@ -33,10 +46,12 @@ class TargetSpec:
     tied: bool
     vision: VisionFamily | None
     quantisation: Quantisation | None
+    is_gguf: bool
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_model_len: int | None = None) -> Self:
-        with configs.reading_config(checkpoint.name):
+        is_gguf = checkpoint.gguf is not None
+        with blaming_header(is_gguf), configs.reading_config(checkpoint.name):
             ClassKeys.check(checkpoint.config)
             architecture = architecture_of(checkpoint.config)
             check_target_keys(checkpoint.config, rope_by_layer_type=architecture.rope_by_layer_type)
@@ -64,6 +79,7 @@ class TargetSpec:
                 tied=config.tie_word_embeddings or nested.get("tie_word_embeddings") is True,
                 vision=architecture.vision(config) if architecture.vision else None,
                 quantisation=quantisation(checkpoint.config),
+                is_gguf=is_gguf,
             )
 
     @property

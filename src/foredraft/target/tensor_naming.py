@@ -7,7 +7,7 @@ from functools import partial
 
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.weights import Weights
-from foredraft.target.spec import HEAD, MTP_PREFIX, TargetSpec
+from foredraft.target.spec import HEAD, MTP_PREFIX, TargetSpec, blaming_header
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +30,12 @@ def own_weights(checkpoint: Checkpoint, spec: TargetSpec) -> Weights:
 
 
 def check_weights(weights: Weights, spec: TargetSpec, *, warns: bool) -> None:
-    unused = [name for name in weights if _is_unused(spec, name)]
+    """A converter writes only what acts, so nothing in a GGUF is taken to be unused."""
+    unused = [] if spec.is_gguf else [name for name in weights if _is_unused(spec, name)]
     weights.discard(unused)
-    weights.check(
-        spec.tensor_shapes(own_head=not spec.tied or HEAD in weights), unchecked=partial(_has_own_check, spec)
-    )
+    shapes = spec.tensor_shapes(own_head=not spec.tied or HEAD in weights)
+    with blaming_header(spec.is_gguf):
+        weights.check(shapes, unchecked=partial(_has_own_check, spec))
     if unused and warns:
         _log.warning("%s has tensors that its config.json has no use for, such as %s", spec.name, unused[0])
 

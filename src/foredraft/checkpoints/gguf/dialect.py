@@ -190,9 +190,9 @@ class Dialect:
             yield from self.restored(part, place.beside(module))
 
     def name_at(self, place: Place) -> str:
-        """One that is not known stays within the decoder, where it is refused."""
+        """One that is not known keeps its name, by which it is refused."""
         if place.layer is None:
-            return self.modules.get(place.module, f"model.{place.module}") + place.suffix
+            return self.modules.get(place.module, place.module) + place.suffix
         return self.layer_prefix(place.layer) + self.name_in_layer(place)
 
     def name_in_layer(self, place: Place) -> str:
@@ -201,4 +201,4 @@ class Dialect:
         return whole or self.layer_modules.get(place.module, place.module) + place.suffix
 
     def layer_prefix(self, layer: int) -> str:
-        return f"model.layers.{layer}." if layer < self.num_layers else f"model.blk.{layer}."
+        return f"model.layers.{layer}." if layer < self.num_layers else f"blk.{layer}."

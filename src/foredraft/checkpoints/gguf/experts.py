@@ -25,6 +25,9 @@ class WithExperts(Dialect):
         return self.keys.size("expert_count", most=_MOST_EXPERTS)
 
     def expert_fields(self, count_key: str = "num_experts", chosen_key: str = "num_experts_per_tok") -> Fields:
+        for layer in range(self.num_layers):  # before an outline is made of as many experts as the keys claim
+            if not self.has(f"blk.{layer}.attn_norm.weight"):
+                raise self.keys.wrong("block_count", f"{layer}, the number of layers that it holds")
         return {
             count_key: self.num_experts,
             chosen_key: self.keys.size("expert_used_count"),

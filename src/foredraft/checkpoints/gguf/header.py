@@ -17,7 +17,7 @@ _MOST_KEYS = 1 << 13
 _MOST_TENSORS = 1 << 15
 _MOST_ITEMS = 1 << 23  # of all arrays together
 _MOST_AXES = 4
-_LONGEST_NAME = 1 << 10
+_LONGEST_NAME = 1 << 8
 _LENGTH = struct.Struct("<Q")
 
 
@@ -61,7 +61,7 @@ class HeaderReader(GGUFReader):
         return super()._build_fields(offs, _at_most(_MOST_KEYS, count, "keys"))
 
     def _push_field(self, field: ReaderField, skip_sum: bool = False) -> int:
-        _at_most(_LONGEST_NAME, len(field.name), "characters in a key")
+        _check_name(field.name)
         if field.name in self.fields:
             raise ValueError(f"it has the key {field.name!r} twice")
         return super()._push_field(field, skip_sum)
@@ -98,7 +98,7 @@ class HeaderReader(GGUFReader):
 
     def _get_tensor_info_field(self, orig_offs: int) -> ReaderField:
         field = super()._get_tensor_info_field(orig_offs)
-        _at_most(_LONGEST_NAME, len(field.name), "characters in a tensor's name")
+        _check_name(field.name)
         _at_most(_MOST_AXES, len(field.parts[3]), f"axes in the tensor {field.name!r}")
         return field
 
@@ -132,6 +132,13 @@ def _at_most(most: int, count: int, things: str) -> int:
     if count > most:
         raise ValueError(f"it claims {count:,} {things}")
     return int(count)
+
+
+def _check_name(name: str) -> None:
+    """Messages repeat the names of keys and tensors."""
+    _at_most(_LONGEST_NAME, len(name), "characters in a name")
+    if not name.isprintable():
+        raise ValueError(f"it has the name {name[:80]!r}")
 
 
 def _value_type(number: int) -> GGUFValueType:

@@ -1,6 +1,7 @@
 """The keys that describe a GGUF's layers, which all begin with the name of its architecture."""
 
 import math
+from functools import cached_property
 from typing import Any, TypeVar
 
 from foredraft.checkpoints.gguf.container import Container
@@ -66,7 +67,7 @@ class Hyperparameters:
             raise self.wrong(key, f"from 1 to {most:,}")
         return size
 
-    @property
+    @cached_property
     def num_blocks(self) -> int:
         return self.size("block_count", most=_MOST_LAYERS)
 

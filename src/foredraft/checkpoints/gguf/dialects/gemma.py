@@ -100,7 +100,7 @@ class Gemma4(_Gemma, WithExperts):
     def attention_fields(self) -> Fields:
         keys = self.keys
         self._slides = [kind == "sliding_attention" for kind in self.window_fields(_PERIOD)["layer_types"]]
-        if self._slides[-1]:  # transformers would change it
+        if self._slides[-1]:  # transformers would take it away
             raise CheckpointError(f"the last layer of {self.container.path} has a window, unlike any Gemma 4's")
         self._sliding_size = keys.size("attention.key_length_swa", most=LARGEST_HEAD)
         for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
