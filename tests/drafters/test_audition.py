@@ -67,7 +67,7 @@ def test_ids_with_one_meaning_are_not_measured(counter, tmp_path, auditions, key
 
 
 @pytest.mark.parametrize(
-    ("options", "name"), [({}, "ngram"), ({"draft_tokens": 2}, "ngram"), ({"verify": "rejection"}, None)]
+    ("options", "name"), [({}, "table"), ({"draft_tokens": 2}, "table"), ({"verify": "rejection"}, None)]
 )
 def test_another_model_of_the_same_shape_does_not_get_the_bundled_drafter(bundled, tiny_llama, caplog, options, name):
     assert load(EngineConfig(tiny_llama, **options)).drafter_name == name
@@ -75,14 +75,14 @@ def test_another_model_of_the_same_shape_does_not_get_the_bundled_drafter(bundle
 
 
 def test_its_own_model_gets_it_unmeasured_and_a_fine_tune_quietly(bundled, counter, tmp_path, auditions, caplog):
-    assert load(EngineConfig(counter)).drafter_name == "bundled + ngram"
+    assert load(EngineConfig(counter)).drafter_name == "bundled + table"
     assert not auditions
     torch.manual_seed(0)
     tuned = {
         name: t * (1 + 0.02 * torch.randn(t.shape)) for name, t in load_file(counter / "model.safetensors").items()
     }
     fine_tune = tiny.edited_copy(counter, tmp_path / "tuned", tensors=tuned)
-    assert load(EngineConfig(fine_tune)).drafter_name == "bundled + ngram"
+    assert load(EngineConfig(fine_tune)).drafter_name == "bundled + table"
     assert len(auditions) == 1
     assert not caplog.records
 
@@ -92,14 +92,14 @@ def test_a_verdict_is_remembered_for_the_same_weights_and_prompts_alone(
 ):
     copy = shutil.copytree(counter, tmp_path / "copy")
     for options in ({}, {}, {"reasoning": "off"}, {"chat_template_kwargs": {"ending": "!"}}, {"reasoning": "off"}):
-        assert load(EngineConfig(copy, **options)).drafter_name == "bundled + ngram"
+        assert load(EngineConfig(copy, **options)).drafter_name == "bundled + table"
     assert [tiny.tokenizer().decode(prompts[0][-1]) for prompts in auditions] == [".", "~", "!"]
     path = copy / "model.safetensors"
     before = path.stat()
     shutil.copyfile(tiny_llama / path.name, path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size
-    assert load(EngineConfig(copy)).drafter_name == "ngram"
+    assert load(EngineConfig(copy)).drafter_name == "table"
 
 
 def test_a_named_drafter_for_another_model_is_kept_with_a_warning(bundled, counter, tiny_llama, tmp_path, caplog):
@@ -141,8 +141,8 @@ def test_the_default_model_in_another_basis_does_not_get_the_bundled_drafter(tmp
     """With the channels of its residual stream shuffled it writes the same text, from features that mean nothing."""
     original, order = Checkpoint(DEFAULT_MODEL), torch.randperm(960, generator=torch.Generator().manual_seed(0))
     tensors = load_file(original.find("model.safetensors"))
-    assert load(EngineConfig(shutil.copytree(original.folder, tmp_path / "copy"))).drafter_name == "bundled + ngram"
+    assert load(EngineConfig(shutil.copytree(original.folder, tmp_path / "copy"))).drafter_name == "bundled + table"
     writes = {name for name, tensor in tensors.items() if tensor.ndim == 1 or "o_proj" in name or "down_proj" in name}
     shuffled = {name: tensor.index_select(int(name not in writes), order) for name, tensor in tensors.items()}
     save_file(shuffled, tmp_path / "copy" / "model.safetensors")
-    assert load(EngineConfig(tmp_path / "copy")).drafter_name == "ngram"
+    assert load(EngineConfig(tmp_path / "copy")).drafter_name == "table"

@@ -30,9 +30,9 @@ def test_proposals_match_a_head_of_transformers_layers(tmp_path, kind, backend):
 
 def test_auto_picks_the_head_only_if_its_tensors_are_there(tmp_path, tiny_llama):
     folder, _, head = saved(tmp_path / "whole")
-    assert load(EngineConfig(model=folder)).drafter_name == "mtp + ngram"
+    assert load(EngineConfig(model=folder)).drafter_name == "mtp + table"
     headless = tiny.edited_copy(folder, tmp_path / "headless", tensors=dict.fromkeys(head.tensors()))
-    assert load(EngineConfig(model=headless)).drafter_name == "ngram"
+    assert load(EngineConfig(model=headless)).drafter_name == "table"
     for model in (headless, tiny_llama):
         with pytest.raises(ForedraftError, match="has no MTP head"):
             LLM(model, drafter="mtp")

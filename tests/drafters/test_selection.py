@@ -159,7 +159,7 @@ def test_use_swa_windows_every_layer(tiny_llama, tiny_drafter, tmp_path):
 
 
 def test_auto_only_looks_up_where_the_bundled_drafter_does_not_fit(tiny_llama, caplog):
-    assert select(tiny_llama, "auto").method == "ngram"
+    assert select(tiny_llama, "auto").method == "table"
     assert "no bundled drafter fits" in caplog.text
     assert not LLM(tiny_llama, verify="rejection")._engine.drafters
     with pytest.raises(ForedraftError, match="does not fit"):

@@ -24,6 +24,7 @@ from tests.support.engines import (
     engine_with,
     greedy,
     loaded_target,
+    with_free_rows,
     wrong_at,
 )
 from tests.support.tiers import quick_only
@@ -42,14 +43,6 @@ def tokens_of(engine):
     drain(engine)
     assert engine.scheduler.pages.num_used == 0
     return [reply.token_ids for reply in replies]
-
-
-def with_free_rows(engine):
-    """Every row is worth having, so that even a random drafter's trees are verified."""
-    planner = engine.drafting.planner
-    planner.costs._terms[1:] = 0
-    planner.costs.record = lambda load, seconds: None
-    return engine
 
 
 @pytest.fixture(scope="module")

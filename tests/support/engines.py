@@ -49,6 +49,14 @@ def charge_for_rows(engine):
     engine.clock, engine.cache.commit = lambda: now[0], charging
 
 
+def with_free_rows(engine):
+    """Every row is worth having, so that even a random drafter's trees are verified."""
+    planner = engine.drafting.planner
+    planner.costs._terms[1:] = 0
+    planner.costs.record = lambda load, seconds: None
+    return engine
+
+
 def drain(engine):
     while not engine.scheduler.idle:
         engine.step()

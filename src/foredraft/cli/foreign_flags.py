@@ -15,7 +15,7 @@ _COUNTERPARTS = {
         "--spec-method --speculative-config -sc --speculative-algorithm --speculative-algo --spec-type --spec-model "
         "--speculative-model --speculative-draft-model-path --speculative-draft-model -md --model-draft "
         "--spec-draft-model -hfd --hf-repo-draft",
-        " with a hub id, a folder, mtp or ngram, from which the method follows",
+        " with a hub id, a folder, mtp, table or ngram, from which the method follows",
     ),
     "--draft-tokens": (
         "--spec-tokens --num-speculative-tokens --speculative-num-draft-tokens --speculative-num-steps "

@@ -16,7 +16,7 @@ DEFAULT_IMAGE_MAX_TOKENS = 1536
 MOST_IMAGE_PIXELS = 178_956_970  # Pillow opens nothing larger
 MAX_THREADS = 1024
 PRECISION_CHOICES = ("auto", "fp32", "bf16", "int8", "int4")
-KEYWORD_METHODS = ("mtp", "ngram")  # files in drafters/
+KEYWORD_METHODS = ("mtp", "table", "ngram")  # files in drafters/
 DRAFTER_KEYWORDS = ("auto", "none", "bundled", *KEYWORD_METHODS)
 
 Name = str | os.PathLike[str]

@@ -48,6 +48,7 @@ class Request:
     timeline: Timeline = TEXT_ONLY
     share: Share = ONE_JOB
     cache_salt: bytes = b""  # nothing that is cached or learned from it serves a request with another salt
+    learning_salt: bytes = b""  # the same for the drafters, which may be told to share even less
     reuses_prefix: bool = True
     drafts_vary: bool = False  # whether a planner sizes its drafts, from the rows and pages that a pass has to spare
     num_cached: int = 0

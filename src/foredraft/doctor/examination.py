@@ -113,7 +113,7 @@ def _cause(selected: Selected, model: str, held_out: float | None) -> str:
         return "the drafter did no better when its training ended, so resume that with more --minutes"
     if selected.method == "mtp":
         return "a fine-tune may have left the MTP head behind, so `foredraft train` a drafter"
-    if selected.method == "ngram":
+    if selected.method in ("table", "ngram"):
         return "these replies repeat too little for a lookup, so `foredraft train` a drafter"
     if selected.features and (record := selected.features.config.record).names_another(model):
         return f"{record.advice}, or `foredraft train` a drafter for this model"

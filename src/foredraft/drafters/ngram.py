@@ -10,6 +10,7 @@ from foredraft.cache.shapes import NO_CACHE
 from foredraft.core.batch import Batch, Draft, chain_parents
 from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.suffixes import Suffixes
 from foredraft.sampling.sampler import Sampler
 
 _MATCH_LENGTHS = (4, 3, 2)  # one token alone foretells too little to pay for the rows
@@ -25,8 +26,7 @@ class NgramDrafter:
     max_depth = 31
 
     def __init__(self) -> None:
-        self._followers: defaultdict[int, dict[tuple[int, ...], int]] = defaultdict(dict)  # n-gram: index after it
-        self._num_indexed: dict[int, int] = {}
+        self._suffixes: defaultdict[int, Suffixes] = defaultdict(lambda: Suffixes(_MATCH_LENGTHS))  # by request
 
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         """A query brings all the tokens."""
@@ -35,20 +35,19 @@ class NgramDrafter:
         return [self._look_up(query) for query in queries]
 
     def release(self, request_id: int) -> None:
-        self._followers.pop(request_id, None)
-        self._num_indexed.pop(request_id, None)
+        self._suffixes.pop(request_id, None)
 
     def _look_up(self, query: DraftQuery) -> Draft:
-        tokens, followers = query.tokens, self._followers[query.request_id]
-        for index in range(self._num_indexed.get(query.request_id, 0), len(tokens)):
-            followers.update({tuple(tokens[index - n : index]): index for n in _MATCH_LENGTHS if n <= index})
-        self._num_indexed[query.request_id] = len(tokens)
-        for length in _MATCH_LENGTHS:
-            if (start := followers.get(tuple(tokens[-length:]))) is not None:
-                period = len(tokens) - start  # a match that runs into the present goes on repeating
-                guesses = [tokens[start + step % period] for step in range(query.max_tokens)]
-                return Draft.chain(guesses) if query.least_chance is None else _with_chances(guesses, query, start)
-        return Draft()
+        tokens = query.tokens
+        suffixes = self._suffixes[query.request_id]
+        suffixes.update(tokens)
+        places = suffixes.places(tuple(tokens[-max(_MATCH_LENGTHS) :]))
+        if not places:
+            return Draft()
+        start = places[0]
+        period = len(tokens) - start  # a match that runs into the present goes on repeating
+        guesses = [tokens[start + step % period] for step in range(query.max_tokens)]
+        return Draft.chain(guesses) if query.least_chance is None else _with_chances(guesses, query, start)
 
 
 def _with_chances(guesses: list[int], query: DraftQuery, start: int) -> Draft:

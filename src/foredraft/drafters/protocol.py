@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -10,8 +10,10 @@ from foredraft.cache.model import ModelCache
 from foredraft.cache.shapes import CacheShape
 from foredraft.core.batch import Batch, Draft
 from foredraft.core.positions import TEXT_ONLY, Timeline
+from foredraft.ops.protocol import Floats
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
+from foredraft.sampling.verify import Walk
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,8 @@ class DraftQuery:
     rules: Rules
     timeline: Timeline = TEXT_ONLY
     least_chance: float | None = None  # with one, it asks for a tree of the paths at least this likely, with chances
+    salt: bytes = b""  # only what was learned under it may serve
+    quotable: Sequence[int] = ()  # text that the reply may copy, beside `tokens`
 
     @property
     def anchor_index(self) -> int:
@@ -58,3 +62,21 @@ class Drafter(Protocol):
 
     def release(self, request_id: int) -> None:
         """Forget a request that has left, or is preempted and will be observed anew."""
+
+
+class Lesson(NamedTuple):
+    """One request's verified draft."""
+
+    salt: bytes
+    walk: Walk
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """What a drafter adds if it learns from the target's choices. It is taught in the steps in which it rests, too."""
+
+    def learn(self, lessons: Sequence[Lesson], logits: Floats) -> None:
+        """`logits` are those that the walks point to. There are none unless the host has every walk's."""
+
+    def keep(self) -> None:
+        """Take up what earlier runs have left on disk, and leave there what is learned."""

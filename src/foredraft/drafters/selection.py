@@ -106,7 +106,7 @@ def select_drafters(
 
 def _automatic(config: EngineConfig, target_files: Checkpoint, target: TargetSpec, or_lookup: bool) -> list[Selected]:
     """A lookup is added to a tree. A fixed chain has no room for it."""
-    lookup = _named("ngram", config, target_files, target)
+    lookup = _named("table", config, target_files, target)
     beside = [lookup] if config.planned else []
 
     def unbundled() -> list[Selected]:
@@ -115,7 +115,7 @@ def _automatic(config: EngineConfig, target_files: Checkpoint, target: TargetSpe
         unfit = f"no bundled drafter fits {target.name}"
         _refuse(config, ("draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
         drafts = config.planned or config.draft_tokens != "auto"  # a chain that nobody asked for may not pay
-        outcome = "only n-gram lookup drafts" if drafts else "decoding is plain"
+        outcome = "only the table drafts" if drafts else "decoding is plain"
         _log.warning("%s, so %s; `foredraft train` one", unfit, outcome)
         return [lookup] if drafts else []
 

@@ -1,6 +1,7 @@
 """The one loop: schedule, propose, one target pass, verify, commit."""
 
 import itertools
+import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -96,6 +97,8 @@ class Engine:
         draft_tokens = self.drafting.max_draft_tokens(speculate, bool(extras.prediction))
         request = Request(next(self._ids), list(prompt), len(prompt), max_length, speculate, draft_tokens, timeline)
         request.cache_salt = cache_salt
+        # Without a prefix cache no request owes anything to an earlier one, which is what a benchmark relies on.
+        request.learning_salt = cache_salt if self.limits.prefix_cache_bytes else secrets.token_bytes()
         request.share = share
         request.drafts_vary = self.limits.planned and draft_tokens > 0
         request.reuses_prefix = not extras.prompt_logprobs  # the cache keeps no logits
@@ -174,6 +177,8 @@ class Engine:
         """Walk the drafts, and extend the replies."""
         verify(self.sampler, target_pass.logits, target_pass.walks)
         self.stopwatch.lap("sampling")
+        self.drafting.teach(target_pass)
+        self.stopwatch.lap("draft")
         for rows in target_pass.requests:
             if rows.reply.extras.prompt_logprobs:
                 self._score_prompt(rows.reply, target_pass.hidden[rows.start : rows.start + rows.span.num_certain])

@@ -10,14 +10,14 @@ from foredraft.cache.model import ModelCache
 from foredraft.cache.shapes import NO_CACHE
 from foredraft.core.batch import PAGE_SIZE, Draft, Span, chain_parents
 from foredraft.drafters import prediction
-from foredraft.drafters.protocol import Drafter, DraftQuery
+from foredraft.drafters.protocol import Drafter, DraftQuery, Learner, Lesson
 from foredraft.engine.following import Follower
 from foredraft.engine.health import DraftHealth
 from foredraft.engine.limits import Limits
 from foredraft.engine.planning.candidates import NO_DRAFT, merge, to_draft
 from foredraft.engine.planning.costs import Load
 from foredraft.engine.planning.planner import Bid, Plan, Planner
-from foredraft.engine.step import Outcome, Part, Rows, select
+from foredraft.engine.step import Outcome, Part, Rows, TargetPass, select
 from foredraft.sampling.sampler import Sampler
 
 MAX_TREE_TOKENS = 63
@@ -50,6 +50,7 @@ class Drafting:
         self.followers = [Follower(*each, self._taps) for each in zip(drafters, caches, strict=True)]
         self.planner = Planner([each.max_depth for each in drafters]) if limits.planned else None
         self.clock: Callable[[], float] = time.perf_counter
+        self._learners = [drafter for drafter in drafters if isinstance(drafter, Learner)]
         self._sampler = sampler
         self._limits = limits
         self._nothing = Proposal({}, [Offer(follower, {}) for follower in self.followers])
@@ -96,6 +97,19 @@ class Drafting:
             resting_would_spare_it = offer.drafts and not due
             offers.append(offer.with_more(self.clock() - started) if resting_would_spare_it else offer)
         return offers
+
+    def teach(self, target_pass: TargetPass) -> None:
+        """Before the replies are extended."""
+        if not self._learners:
+            return
+        lessons = [
+            Lesson(rows.reply.request.learning_salt, rows.walk)
+            for rows in target_pass.requests
+            if rows.walk and rows.reply.request.speculate
+        ]
+        is_whole = len(target_pass.logits) == sum(walk.num_rows for walk in target_pass.walks)
+        for learner in self._learners if lessons else ():
+            learner.learn(lessons, target_pass.logits if is_whole else target_pass.logits[:0])
 
     def learn(
         self,
@@ -173,9 +187,16 @@ def _predicted(part: Part) -> Draft:
 
 def _query(part: Part, depth: int, least_chance: float | None) -> DraftQuery:
     request = part.work.request
-    depth = min(depth, part.work.max_depth)
     return DraftQuery(
-        request.id, request.tokens, request.pages, depth, part.reply.rules, request.timeline, least_chance
+        request_id=request.id,
+        tokens=request.tokens,
+        pages=request.pages,
+        max_tokens=min(depth, part.work.max_depth),
+        rules=part.reply.rules,
+        timeline=request.timeline,
+        least_chance=least_chance,
+        salt=request.learning_salt,
+        quotable=part.reply.extras.quotable,
     )
 
 
@@ -204,6 +225,7 @@ def _load(parts: Sequence[Part]) -> Load:
 
 
 def _bid(part: Part, offers: Sequence[Offer], predicted: Draft) -> Bid:
+    guide = part.reply.rules.guide
     return Bid(
         drafts=_offered(offers, part),
         max_tokens=part.work.max_draft_tokens,
@@ -211,6 +233,8 @@ def _bid(part: Part, offers: Sequence[Offer], predicted: Draft) -> Bid:
         temperature=part.reply.rules.temperature,
         cache_salt=part.work.request.cache_salt,
         predicted=predicted,
+        scout=guide.scout() if guide else None,
+        max_depth=part.work.max_depth,
     )
 
 

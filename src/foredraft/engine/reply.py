@@ -24,6 +24,7 @@ class Extras:
     thought: Thought = THINK_TAGS
     guide: Guide | None = None
     prediction: Sequence[int] = ()
+    quotable: Sequence[int] = ()  # text of the prompt as the reply would have to spell it, for the drafters
     num_logprobs: int | None = None  # alternatives to report beside each token's own
     prompt_logprobs: bool = False
     shown_tokens: Collection[int] = ()  # special ones that stay in the text

@@ -48,6 +48,10 @@ class Rules:
         penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         self.adjusts = bool(penalised or params.logit_bias or params.min_tokens)
 
+    @property
+    def constrains(self) -> bool:
+        return self.guide is not None and self.guide.constrains
+
 
 def _keeps_only_the_best(params: SamplingParams) -> bool:
     """Such a request is greedy. Were it sampled, it would vary wherever logits tie, as a GPU's often do."""

@@ -17,6 +17,7 @@ from foredraft.chat.formats.fallback import markers_beside
 from foredraft.chat.thinking import Thinking
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.core.errors import OptionError
+from foredraft.sampling.scout import Scout
 
 Allowed = NDArray[np.bool_]
 
@@ -138,6 +139,7 @@ class Guide:
         self._num_marker_tokens = 0  # the reply ends on this many of the opening, or in a thought, of the closing
         self._must_open = False  # the grammar does not take the part of the opening that was written
         self._num_blanks_left = 0
+        self._scout: Scout | None = None
 
     @property
     def error(self) -> str | None:
@@ -148,6 +150,14 @@ class Guide:
     def constrains(self) -> bool:
         """Otherwise it only counts the thinking."""
         return self._matcher is not None or self._budget is not None
+
+    def scout(self) -> Scout | None:
+        """One that stands at the reply's newest token, while the grammar alone decides. Leave it where it was."""
+        if self._matcher is None or self._thinking is not Thinking.OVER or self._num_blanks_left:
+            return None
+        if self._scout is None:
+            self._scout = Scout(self._matcher, self._lexicon.tokenizer.eos_tokens)
+        return None if self._scout.is_lost else self._scout
 
     def allowed(self) -> Allowed | None:
         if self._thinking is Thinking.OPEN:
@@ -213,6 +223,8 @@ class Guide:
             self._look_for_opening(token)
         if self._thinking is Thinking.OVER and self._matcher and token not in self._lexicon.tokenizer.eos_tokens:
             self._matcher.consume_token(token)
+            if self._scout and not self._scout.enter(token):
+                self._scout = None
 
     def _think(self, token: int) -> None:
         lexicon = self._lexicon

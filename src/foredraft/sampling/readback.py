@@ -63,8 +63,7 @@ def _read_on_the_host(rows: Floats, walks: Sequence[Walk], *, coupled: bool) -> 
 
 def _needs_logits(walk: Walk, *, coupled: bool) -> bool:
     """Whether its tokens depend on more than each row's own logits and noise."""
-    guided = walk.rules.guide is not None and walk.rules.guide.constrains
-    return walk.scored or walk.rules.adjusts or guided or (bool(walk.draft.tokens) and not coupled)
+    return walk.scored or walk.rules.adjusts or walk.rules.constrains or (bool(walk.draft.tokens) and not coupled)
 
 
 def shaped(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 
 from foredraft.core.batch import CONTEXT, Draft
+from foredraft.sampling.scout import Scout
 
 NO_DRAFT = Draft()
 
 PREDICTION = -1
 """The source that is a request's own prediction. A drafter's source is its number."""
+
+GRAMMAR = -2
+"""The source of the tokens that a request's grammar forces."""
 
 
 class Node:
@@ -44,6 +48,24 @@ def merge(drafts: Sequence[Draft], predicted: Draft = NO_DRAFT, *, verified: boo
             node.verified = verified
             nodes.append(node)
     return root
+
+
+def obey(node: Node, scout: Scout, max_depth: int) -> None:
+    """Cuts off what the grammar forbids below a node, and adds what it forces."""
+    if node.depth >= max_depth:
+        return
+    if forced := scout.forced():
+        child = node.children.get(forced[0]) or Node(forced[0], node.depth + 1)
+        predicted = {PREDICTION: child.claims[PREDICTION]} if PREDICTION in child.claims else {}
+        child.claims = {GRAMMAR: 1.0, **predicted}  # a drafter earns nothing by guessing it
+        node.children = {child.token: child}
+        node.extended_by = (GRAMMAR,)
+    for child in list(node.children.values()):
+        if scout.enter(child.token):
+            obey(child, scout, max_depth)
+            scout.back()
+        else:
+            del node.children[child.token]
 
 
 def to_draft(root: Node) -> Draft:

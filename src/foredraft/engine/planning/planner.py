@@ -8,10 +8,11 @@ from functools import lru_cache
 import numpy as np
 
 from foredraft.core.batch import Draft
-from foredraft.engine.planning.candidates import NO_DRAFT, PREDICTION, Node, merge, to_draft
+from foredraft.engine.planning.candidates import NO_DRAFT, Node, merge, obey, to_draft
 from foredraft.engine.planning.costs import Load, PassCosts
 from foredraft.engine.planning.effort import Effort
 from foredraft.engine.planning.trust import Trust
+from foredraft.sampling.scout import Scout
 
 _RATE_MEMORY = 30  # steps
 _REMEMBERED_SALTS = 256
@@ -36,6 +37,8 @@ class Bid:
     temperature: float
     cache_salt: bytes = b""
     predicted: Draft = NO_DRAFT
+    scout: Scout | None = None
+    max_depth: int = 0  # for the scout
 
 
 @dataclass
@@ -92,6 +95,8 @@ class Planner:
         plan.trusts = [self._trust_of(bid.cache_salt) for bid in bids]
         offers: list[tuple[float, Node, int]] = []
         for bid, root, trust in zip(bids, plan.roots, plan.trusts, strict=True):
+            if bid.scout:
+                obey(root, bid.scout, bid.max_depth)
             nodes = sorted(trust.rate(root, bid.temperature, plan.least_chance), key=lambda node: -node.chance)
             attention = rate * self.costs.of_attention(bid.context_tokens)
             offers += [(node.chance - attention, node, bid.context_tokens) for node in nodes[: bid.max_tokens]]
@@ -109,7 +114,7 @@ class Planner:
             plan.expected_tokens += node.chance
             share = (gain - price) / sum(node.claims.values())
             for source, claim in node.claims.items():
-                if source != PREDICTION:
+                if source >= 0:  # a drafter
                     plan.worths[source][node.depth - 1] += share * claim
         attended = plan.load.attended_tokens + sum(context for _, _, context in offers[:count])
         plan.load = Load(plan.load.rows + count, plan.load.context_tokens, attended)
