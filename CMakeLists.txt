@@ -5,7 +5,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/grids.cpp)
 include(csrc/kernels.cmake)
 add_kernels(_native)
 

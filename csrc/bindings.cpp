@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "grids.h"
 #include "program.h"
 
 using namespace nb::literals;
@@ -24,6 +25,16 @@ Indices race_rows(Rows scores, Array<const Index, 2> token_ids, Array<const std:
   for (Index row = 0; row < rows; ++row)
     winners[row] = race(scores.data() + row * count, token_ids.data() + (shared ? 0 : row * count), count, keys(row));
   return winners;
+}
+
+void search_grids(Array<const float, 2> groups, int bits, bool has_minimum, Rows grids) {
+  const Index count = extent(groups, 0), size = extent(groups, 1);
+  require(size == kMostGridSize || size == kMostGridSize / 2, "a group has 16 or 32 weights");
+  require(2 <= bits && bits <= 8, "a code has from 2 to 8 bits");
+  require(has_shape(grids, 3, count), "each group needs room for its scale, minimum and mean code");
+  check_memory({grids}, {groups});
+  nb::gil_scoped_release released;
+  best_grids(groups.data(), count, size, bits, has_minimum, grids.data());
 }
 
 // The function runs on the calling thread, which keeps the interpreter's lock. The others never touch Python.
@@ -47,6 +58,7 @@ NB_MODULE(_native, module) {
   module.def("made_by_intel", made_by_intel);
   module.def("column_bytes", [](Format format, std::int32_t depth) { return column_bytes(format, depth); });
   module.def("race", race_rows);  // it writes to no array and is never recorded, so it may convert them
+  module.def("best_grids", search_grids, array("groups"), "bits"_a, "has_minimum"_a, array("grids"));
   module.def("begin_recording", begin_recording);
   module.def("end_recording", end_recording);
   module.def("seconds_in_kernels", [] { return seconds_in_kernels; });

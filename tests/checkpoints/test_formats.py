@@ -52,7 +52,7 @@ def build(load):
     ("option", "kept"),
     [
         ("auto", [Format.MXFP4, Format.BF16, Format.BF16]),
-        ("int4", [Format.MXFP4, Format.INT4, Format.BF16]),
+        ("int4", [Format.MXFP4, Format.Q5_0, Format.BF16]),
         ("bf16", [Format.BF16] * 3),
         ("fp32", [Format.FP32] * 3),
     ],

@@ -56,7 +56,7 @@ def test_every_byte_of_mxfp4_is_read_exactly(cuda):
 
 
 def test_the_matrices_of_one_product_keep_their_own_formats(cuda):
-    weights = [Weight.of(torch.randn(3, 40)).to(format) for format in (Format.INT4, Format.FP32, Format.INT8)]
+    weights = [Weight.of(torch.randn(3, 40)).to(format) for format in (Format.Q4_K, Format.FP32, Format.INT8)]
     inputs = torch.randn(2, 40)
     found = cuda.pack(weights)(inputs.to(cuda.device)).cpu()
     expected = inputs @ torch.cat([weight.floats() for weight in weights]).T

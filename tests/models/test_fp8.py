@@ -80,12 +80,12 @@ def test_the_kernel_reads_every_fp8_number_exactly():
     assert torch.equal(linear(on(ops, torch.eye(64))).cpu(), numbers.T)
 
 
-@pytest.mark.parametrize("format", [Format.INT8, Format.INT4, Format.FP8], ids=str)
+@pytest.mark.parametrize("format", [Format.INT8, Format.Q5_0, Format.FP8], ids=str)
 @pytest.mark.parametrize("part", [slice(64, 192), slice(10, 100)], ids=str)
 def test_columns_of_a_quantised_matrix_keep_their_numbers(format, part):
     weight = Weight.of_fp8(torch.randn(3, 5, 256).to(FP8), torch.rand(3, 1, 2), (128, 128)).to(format)
     cut = weight.columns(part)
-    assert cut.format is (format if part.start == 64 else Format.FP32)
+    assert cut.format is (format if part.start == 64 or format.in_blocks else Format.FP32)
     assert torch.equal(cut.floats(), weight.floats()[..., part])
 
 

@@ -134,6 +134,12 @@ def best(case):
     return case.kernel("best", logits=case.floats(case.rows, case.width), **outputs)
 
 
+def best_grids(case, *, has_minimum):
+    groups = case.floats(case.rows, 32 if case.width else 0)
+    grids = np.zeros((3, case.rows), np.float32)
+    return Call("best_grids", groups=groups, bits=4, has_minimum=has_minimum, grids=grids)
+
+
 def race(case, *, shared):
     ids = np.tile(np.arange(case.width), (1 if shared else case.rows, 1))
     return Call("race", scores=case.floats(case.rows, case.width), ids=ids, keys=np.arange(case.rows, dtype=np.uint64))
@@ -363,13 +369,15 @@ CALLS = {
     "route": partial(route, sigmoid=False),
     "route by sigmoid": partial(route, sigmoid=True),
     "best": best,
+    "best_grids": partial(best_grids, has_minimum=True),
+    "best_grids centred": partial(best_grids, has_minimum=False),
     "race": partial(race, shared=False),
     "race with shared ids": partial(race, shared=True),
     "add_weighted": add_weighted,
     "linear fp32": partial(linear, format=Format.FP32),
     "linear bf16 gated": partial(linear, format=Format.BF16, gated=True),
     "linear int8": partial(linear, format=Format.INT8),
-    "linear int4": partial(linear, format=Format.INT4),
+    "linear q4_0": partial(linear, format=Format.Q4_0),
     "linear mxfp4": partial(linear, format=Format.MXFP4),
     "linear fp16": partial(linear, format=Format.FP16),
     "linear Q4_K and Q6_K": partial(linear, format=Format.Q4_K, rest=Format.Q6_K),
@@ -379,7 +387,7 @@ CALLS = {
     "matrix_rows ordered": partial(matrix_rows, format=Format.Q5_1, ordered=True),
     "grouped_linear ordered": partial(grouped_linear, format=Format.U8_G32, ordered=True),
     "matrix_rows bf16": partial(matrix_rows, format=Format.BF16),
-    "matrix_rows int4": partial(matrix_rows, format=Format.INT4),
+    "matrix_rows q4_0": partial(matrix_rows, format=Format.Q4_0),
     "grouped_linear bf16": partial(grouped_linear, format=Format.BF16),
     "grouped_linear int8": partial(grouped_linear, format=Format.INT8),
     "rotate_and_store fp32": partial(rotate_and_store, dtype=np.float32),

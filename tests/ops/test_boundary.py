@@ -33,6 +33,8 @@ OPTIONAL = [
     "router.scales",
 ]
 STILL_VALID = {
+    ("best_grids", "groups"): {"read-only"},
+    ("best_grids centred", "groups"): {"read-only"},
     ("best", "logits"): {"axis 1 shorter", "axis 1 longer"},
     ("add_weighted", "sources"): {"axis 0 longer"},
     ("gate by row", "others"): {"strided"},  # one column of two
@@ -196,7 +198,7 @@ def test_an_output_may_border_on_another_array_but_not_overlap_it(name):
         ("norm", {"kernels.isa": "sve9"}, "lacks that instruction set"),
         ("norm", {"kernels.threads": 0}, "thread count"),
         ("norm", {"kernels.threads": 1025}, "thread count"),
-        ("linear fp32", {"matrix.format": _native.Format.INT4}, "do not fit their format"),
+        ("linear fp32", {"matrix.format": _native.Format.Q4_0}, "do not fit their format"),
         ("linear ordered", {"matrix.orders": np.full((1, 64), 41, np.int32)}, "input that is not there"),
         ("linear ordered", {"matrix.orders": np.full((1, 64), -2, np.int32)}, "input that is not there"),
         ("pack bf16 gated", {"first_column": 64}, "do not fit in the panels"),

@@ -29,8 +29,8 @@ def random_biases():
 
 every_quantised_mix = pytest.mark.parametrize(
     "formats",
-    [[Format.INT8] * 3, [Format.INT4] * 3, [Format.MXFP4] * 3, [Format.INT4, Format.FP32, Format.INT8]],
-    ids=["int8", "int4", "mxfp4", "mixed"],
+    [[Format.INT8] * 3, [Format.Q4_0] * 3, [Format.MXFP4] * 3, [Format.Q4_0, Format.FP32, Format.INT8]],
+    ids=["int8", "Q4_0", "mxfp4", "mixed"],
 )
 
 
@@ -76,14 +76,14 @@ def test_biased_and_clamped_experts_are_chosen_by_a_biased_sigmoid_and_scaled(ba
 
 def test_native_experts_of_a_layer_must_share_their_formats():
     matrices = mixture(torch.float32)[0]
-    with pytest.raises(ValueError, match="must all be int4"):
+    with pytest.raises(ValueError, match="must all be q4_0"):
         CpuOps(1).pack_experts(
-            lambda n: source(matrices, [Format.MXFP4 if n else Format.INT4] * 3)(n), Routing(9, 1, True)
+            lambda n: source(matrices, [Format.MXFP4 if n else Format.Q4_0] * 3)(n), Routing(9, 1, True)
         )
 
 
 @pytest.mark.parametrize("isa", supported_instruction_sets())
-@pytest.mark.parametrize("format", [Format.BF16, Format.INT8, Format.INT4, Format.MXFP4], ids=str)
+@pytest.mark.parametrize("format", [Format.BF16, Format.INT8, Format.Q4_0, Format.MXFP4], ids=str)
 def test_a_row_is_the_same_alone_and_among_others(isa, format):
     matrices, residual, inputs, scores = mixture(torch.bfloat16)
     experts = BACKENDS[isa].pack_experts(source(matrices, [format] * 3, random_biases()), Routing(9, 3, False), SILU)

@@ -73,7 +73,7 @@ def test_linear_matches_its_twin(isa, format, rows, depth, width, biased, normed
 @pytest.mark.parametrize("gate", [None, GELU])
 def test_each_matrix_of_a_mixed_product_gives_the_bits_of_its_own_format(isa, gate):
     ops, norm, inputs = CpuOps(2, isa), Norm(torch.randn(70), 1e-6), torch.randn(9, 70)
-    formats = [Format.INT4, Format.BF16] if gate else [Format.MXFP4, Format.MXFP4, Format.FP16, Format.INT8]
+    formats = [Format.Q4_0, Format.BF16] if gate else [Format.MXFP4, Format.MXFP4, Format.FP16, Format.INT8]
     weights = [weight_in(format, torch.randn(21, 70)) for format in formats]
     biases = list(torch.randn(len(formats), 21))
     parts = [ops.pack([weight], biases=[bias], norm=norm)(inputs) for weight, bias in zip(weights, biases, strict=True)]
@@ -92,7 +92,7 @@ def test_mxfp4_is_multiplied_exactly_and_stays_small(isa):
 
 
 @every_isa
-@pytest.mark.parametrize("format", [Format.INT8, Format.INT4, Format.MXFP4], ids=str)
+@pytest.mark.parametrize("format", [Format.INT8, Format.Q4_0, Format.MXFP4], ids=str)
 def test_whole_number_products_neither_saturate_nor_hide_a_nan(isa, format):
     signs = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32, [0.0] * 64])
     largest_codes = torch.tensor([0x77, 0xFF, 0xF7, 0]).byte()[:, None, None].repeat(1, 2, 16)

@@ -40,7 +40,7 @@ def recorded(call):
     return parts["kernels"], program, plans
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith("race")])
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith(("race", "best_grids"))])
 def test_every_kernel_waits_for_its_program_and_then_does_the_same(name):
     call = CALLS[name](Case())
     expected = call.outcome()[1]

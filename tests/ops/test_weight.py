@@ -1,6 +1,8 @@
+import gguf
 import pytest
 import torch
 
+from foredraft.ops import grids, rounding
 from foredraft.ops.formats import COMMON_FORMATS, Format
 from foredraft.ops.weight import Axis, Split, Weight
 from tests.ops.weights import weight_in
@@ -10,34 +12,54 @@ def restored(matrix, format):
     return Weight.of(matrix).to(format).floats()
 
 
-def ggml_rounding(matrix, format):
-    """Q8_0 and Q4_0, as llama.cpp's documentation defines them."""
-    groups = matrix.view(-1, 32)
-    extreme = groups.gather(1, groups.abs().argmax(1, keepdim=True))
-    scale = extreme.abs() / 127 if format == Format.INT8 else extreme / -8
-    steps = (groups / scale).round().clamp(max=127 if format == Format.INT8 else 7)
-    return (steps * scale.half()).view_as(matrix)
+ROUNDED_BLOCKS = [format for format in Format if format.is_roundable and format.in_blocks]
 
 
-@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
-def test_the_error_is_no_more_than_llama_cpps(format):
+def test_int8_errs_no_more_than_q8_0():
     matrix = torch.randn(300, 960, generator=torch.Generator().manual_seed(0))
-    assert (restored(matrix, format) - matrix).std() < 1.02 * (ggml_rounding(matrix, format) - matrix).std()
+    q8_0 = Weight.of_gguf("Q8_0", torch.from_numpy(gguf.quantize(matrix.numpy(), gguf.GGMLQuantizationType.Q8_0)))
+    assert (restored(matrix, Format.INT8) - matrix).std() < 1.02 * (q8_0.floats() - matrix).std()
 
 
-def test_int4_does_not_clip_a_groups_largest_weight():
-    groups = torch.randn(200, 32, generator=torch.Generator().manual_seed(0)).bfloat16().float()
-    assert torch.equal(restored(groups, Format.INT4).abs().amax(1), groups.abs().amax(1))
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("format", ROUNDED_BLOCKS, ids=str)
+def test_the_error_is_no_more_than_llama_cpps(monkeypatch, format, is_native):
+    """The figures are those of llama.cpp f5e6915 on this matrix, without an importance matrix."""
+    theirs = {Format.Q4_K: 0.07151, Format.Q5_K: 0.03608, Format.Q6_K: 0.01773, Format.Q5_0: 0.04269}[format]
+    if not is_native:
+        monkeypatch.setattr(rounding, "best_grids", grids.torch_grids)
+    matrix = 0.02 * torch.randn(128, 1024, generator=torch.Generator().manual_seed(0))
+    assert (restored(matrix, format) - matrix).std() / matrix.std() < 1.005 * theirs
 
 
-@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+@pytest.mark.parametrize(("bits", "size", "has_minimum"), [(4, 32, True), (6, 16, False)])
+def test_the_native_search_finds_its_twins_grids(bits, size, has_minimum):
+    groups = torch.randn(403, size, generator=torch.Generator().manual_seed(0))
+    groups[:4] = torch.tensor([0.0, 1.0, -1.0, 0.0])[:, None]
+    groups[3, 5] = 7
+    groups[4:40].abs_()
+    native, twin = (search(groups, bits, has_minimum=has_minimum) for search in (grids.best_grids, grids.torch_grids))
+    assert torch.isclose(native, twin, rtol=1e-3, atol=1e-5).all(0).float().mean() > 0.97  # near ties go either way
+
+
+@pytest.mark.parametrize("format", [Format.INT8, *ROUNDED_BLOCKS], ids=str)
 def test_rows_are_independent_and_of_the_stated_size(format):
-    matrix = torch.randn(3, 5, 64) * torch.tensor([0, 1e-20, 1, 1e20, 1])[:, None]
+    sizes = [0, 1e-20, 1, 1e20, 1] if format is Format.INT8 else [0, 1e-3, 1, 1e4, 1]  # the others' scales are fp16
+    matrix = torch.randn(3, 5, 256) * torch.tensor(sizes)[:, None]
+    matrix[:, 4] = torch.tensor([0.5, -0.5, 0])[:, None] + (torch.arange(256) == 9)
     stored = Weight.of(matrix).to(format).stored()
     assert stored.nbytes == matrix.numel() * format.bytes_per_weight
     assert torch.equal(stored[1, 2:], Weight.of(matrix[1, 2:]).to(format).stored())
     assert torch.equal(Weight.from_stored(format, stored).floats(), restored(matrix, format))
-    assert ((restored(matrix, format) - matrix).abs() <= 0.26 * matrix.abs().amax(-1, keepdim=True)).all()
+    assert ((restored(matrix, format) - matrix).abs() <= 0.13 * matrix.abs().amax(-1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("format", [Format.INT8, *ROUNDED_BLOCKS], ids=str)
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_rounding_hides_no_damage(format, damage):
+    matrix = torch.randn(2, 256)
+    matrix[0, 77] = damage
+    assert restored(matrix, format).isfinite().all(1).tolist() == [False, True]
 
 
 def test_mxfp4_stands_for_the_numbers_of_its_specification():
@@ -71,7 +93,7 @@ def test_a_part_of_a_weight_has_that_part_of_its_numbers(format):
 def test_a_weight_keeps_its_split_and_widens_only_where_it_must():
     split = Split(Axis.ROWS, 4)
     weight = Weight.of(torch.randn(8, 40).half(), split)
-    assert weight.to(Format.INT4).rows([1]).columns(slice(32, 40)).split == split
+    assert weight.to(Format.Q4_K).rows([1]).columns(slice(32, 40)).split == split
     assert weight.within(list(Format)) is weight
     assert torch.equal(weight.within(COMMON_FORMATS).values, weight.values.float())
 
@@ -79,15 +101,16 @@ def test_a_weight_keeps_its_split_and_widens_only_where_it_must():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda int4: Weight.of(int4.values),
-        lambda int4: Weight(Format.INT8, 64, int4.values, int4.scales),
-        lambda int4: Weight(Format.INT4, 96, int4.values, int4.scales),
-        lambda int4: Weight(Format.INT4, 64, int4.values),
-        lambda int4: Weight(Format.INT4, 64, int4.values, int4.scales[1:]),
-        lambda int4: Weight.joined([int4, Weight(Format.MXFP4, 64, int4.values, int4.scales)]),
+        lambda mxfp4: Weight.of(mxfp4.values),
+        lambda mxfp4: Weight(Format.INT8, 64, mxfp4.values, mxfp4.scales),
+        lambda mxfp4: Weight(Format.MXFP4, 96, mxfp4.values, mxfp4.scales),
+        lambda mxfp4: Weight(Format.MXFP4, 64, mxfp4.values),
+        lambda mxfp4: Weight(Format.MXFP4, 64, mxfp4.values, mxfp4.scales[1:]),
+        lambda mxfp4: Weight(Format.Q4_0, 64, mxfp4.values),
+        lambda mxfp4: Weight.joined([mxfp4, mxfp4.to(Format.Q5_0)]),
     ],
 )
 def test_no_format_is_guessed_and_a_wrong_one_is_refused(make):
-    int4 = Weight.of(torch.ones(3, 64)).to(Format.INT4)
-    with pytest.raises(ValueError, match=r"format|int4|int8"):
-        make(int4)
+    mxfp4 = weight_in(Format.MXFP4, torch.ones(3, 64))
+    with pytest.raises(ValueError, match=r"format|mxfp4|int8|Q4_0"):
+        make(mxfp4)

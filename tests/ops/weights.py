@@ -11,13 +11,14 @@ from foredraft.ops.weight import Weight
 
 def weight_in(format, matrix):
     """The matrix, rounded. For a format to which nothing is rounded, other numbers of about its size."""
-    if format.in_blocks:
+    if format.in_blocks and not format.is_roundable:
         return _random_blocks(format, matrix)
     if format is Format.FP8:
         return Weight.of_fp8(matrix.to(format.value_dtype), torch.ones(*matrix.shape[:-2], 1, 1), (4096, 4096))
     if format is Format.MXFP4:
-        int4 = Weight.of(matrix).to(Format.INT4)
-        return replace(int4, format=format, scales=int4.scales.abs().log2().floor().exp2())
+        int8 = Weight.of(matrix).to(Format.INT8)
+        codes = int8.values.view(torch.uint8)[..., ::2].contiguous()
+        return replace(int8, format=format, values=codes, scales=(16 * int8.scales).log2().floor().exp2())
     return Weight.of(matrix).to(format)
 
 

@@ -58,7 +58,9 @@ def race_drafted(
 
     setup = {
         "model": loaded.target.spec.name,
-        "weights": _DTYPE_NAMES.get(loaded.target.format, str(loaded.target.format)),
+        "weights": "int4"
+        if config.weights == "int4"
+        else _DTYPE_NAMES.get(loaded.target.format, str(loaded.target.format)),
         "drafter": loaded.drafter_name,
         "draft_tokens": race.draft_tokens,
         "max_tokens": params.max_tokens,

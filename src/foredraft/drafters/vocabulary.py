@@ -72,6 +72,8 @@ class DraftVocabulary:
 
 
 def shrinks_head(target: Target, format: Format) -> bool:
+    if target.weights.stored_format(target.spec.embedding_name).in_blocks and format.in_blocks:
+        return False  # the format is then the file's, and nobody asked for it
     can_become = format.is_roundable or not format.is_quantised
     return can_become and format.bytes_per_weight < target.formats[HEAD].bytes_per_weight
 

@@ -12,13 +12,24 @@ from foredraft.ops.formats import Format
 
 _log = logging.getLogger(__name__)
 
-PRECISIONS = {str(format): format for format in (Format.FP32, Format.BF16, Format.INT8, Format.INT4)}
+PRECISIONS = {"fp32": Format.FP32, "bf16": Format.BF16, "int8": Format.INT8, "int4": Format.Q4_K}
+
+_MORE_BITS = {
+    "v_proj": Format.Q6_K,
+    **dict.fromkeys(("down_proj", "w2"), Format.Q5_K),
+    **dict.fromkeys(("qkv_proj", "in_proj_qkv"), Format.Q5_K),
+}
+"""Under int4, by a matrix's role. For their size, values add the most divergence, and then an MLP's outputs."""
+
+_FOR_OTHER_DEPTHS = {Format.Q4_K: Format.Q5_0, Format.Q5_K: Format.Q5_0, Format.Q6_K: Format.INT8}
+"""For rows that are no whole blocks of 256. Mostly small models have such rows, and they suffer most from rounding."""
 
 
 @dataclass(frozen=True)
 class Precision:
     format: Format  # of most matrices
     kept: Mapping[Format, Format] = field(default_factory=dict)  # stored formats, and those with the same numbers
+    lookups: Collection[str] = ()  # the tables that are no output head
 
     @classmethod
     def chosen(cls, option: str, stored: Mapping[Format, int], supported: Collection[Format]) -> Self:
@@ -50,17 +61,24 @@ class Precision:
     def of_matrix(self, name: str, shape: tuple[int, ...], stored: Format) -> Format:
         if stored in self.kept:
             return self.kept[stored]
-        return self.format if self.format.is_roundable else self.format.unquantised
+        role = name.removesuffix(".weight").rpartition(".")[2]
+        return self._changed(stored, shape[-1], _MORE_BITS.get(role, Format.Q4_K))
 
     def of_table(self, name: str, shape: tuple[int, ...], stored: Format) -> Format:
         """Of an embedding or an output head."""
         if stored in self.kept and stored is not Format.FP8:
             return self.kept[stored]
-        return self.format.for_tables
+        return self._changed(stored, shape[-1], Format.Q4_K if name in self.lookups else Format.Q6_K)
 
     def of_exact(self, stored: Format) -> Format:
         """Of a matrix that is spared quantisation."""
         return self.kept[stored] if stored in self.kept and stored is not Format.FP8 else self.format.unquantised
+
+    def _changed(self, stored: Format, depth: int, under_int4: Format) -> Format:
+        if self.format is not Format.Q4_K:
+            return self.format if self.format is Format.INT8 else self.format.unquantised
+        format = _FOR_OTHER_DEPTHS[under_int4] if depth % under_int4.group_size else under_int4
+        return stored if stored.in_blocks and stored.bits <= format.bits else format
 
 
 def report_conversions(model: str, shapes: Shapes, stored: Callable[[str], Format], held: Mapping[str, Format]) -> None:

@@ -3,7 +3,6 @@
 A quantised row is cut into groups that share a scale, and padded with zeros to whole groups. Its values are bytes:
 
 - INT8 and FP8: one for each weight.
-- INT4: byte j of a group has value j in its high half and value j + 16 in its low half.
 - MXFP4: byte j of a group has the code of value 2j in its low half and that of value 2j + 1 in its high half.
 
 In the other formats a group is a block, as in a GGUF file: its bytes hold its scales too. See `blocks.py`.
@@ -34,7 +33,6 @@ class Format(Enum):
     FP16 = "fp16", 16, 1, torch.float16, None
     FP8 = "fp8", 8, 64, torch.float8_e4m3fn, torch.float32
     INT8 = "int8", 8, GROUP_SIZE, torch.int8, torch.bfloat16
-    INT4 = "int4", 4, GROUP_SIZE, torch.uint8, torch.bfloat16
     MXFP4 = "mxfp4", 4, GROUP_SIZE, torch.uint8, torch.bfloat16
 
     # GGUF's common types
@@ -117,7 +115,7 @@ class Format(Enum):
     @property
     def is_roundable(self) -> bool:
         """Whether weights can be rounded to it. The other quantised formats only ever come from a checkpoint."""
-        return self in (Format.INT8, Format.INT4)
+        return self in (Format.INT8, Format.Q4_K, Format.Q5_K, Format.Q6_K, Format.Q5_0)
 
     @property
     def rounds_inputs(self) -> bool:
@@ -135,11 +133,6 @@ class Format(Enum):
         return self.unquantised.value_dtype
 
     @property
-    def for_tables(self) -> "Format":
-        """Of an embedding or an output head, which int4 would harm the most."""
-        return Format.INT8 if self.is_roundable else self.unquantised
-
-    @property
     def value_bytes(self) -> int:
         """Of one group."""
         return self.block_bytes or self.group_size * self.bits // 8
@@ -153,7 +146,7 @@ class Format(Enum):
         return self.group_bytes / self.group_size
 
 
-COMMON_FORMATS = (Format.FP32, Format.BF16, Format.INT8, Format.INT4, Format.MXFP4)
+COMMON_FORMATS = (Format.FP32, Format.BF16, Format.INT8, Format.MXFP4)
 """Those that every backend multiplies as they are."""
 
 _WIDENED = {
@@ -182,24 +175,17 @@ GGUF_FORMATS = {"F32": Format.FP32, "F16": Format.FP16, "BF16": Format.BF16} | {
 def restored(format: Format, values: Tensor, scales: Tensor) -> Tensor:
     """Float32 rows, with their padding, from values [..., bytes] and scales [..., groups]."""
     groups = torch.unflatten(values, -1, (scales.shape[-1], format.value_bytes))
-    if format is Format.INT4:
-        groups = torch.cat([groups, groups << 4], dim=-1).view(torch.int8) >> 4
-    elif format is Format.MXFP4:
+    if format is Format.MXFP4:
         codes = torch.stack([groups & 15, groups >> 4], dim=-1).flatten(-2)
         groups = torch.tensor(MXFP4_NUMBERS, device=values.device)[codes.int()]
     return (groups.float() * scales.float()[..., None]).flatten(-2)
 
 
-def rounded(format: Format, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The values and scales, in INT8 or INT4, of float32 rows."""
+def rounded_to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and scales of float32 rows."""
     groups = _in_groups(rows)
-    if format is Format.INT8:
-        scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
-        values = _steps(groups, scales, 127).to(torch.int8)
-    else:
-        scales = _int4_scales(groups)
-        early, late = _steps(groups, scales, 7).to(torch.int8).view(torch.uint8).chunk(2, dim=-1)
-        values = early << 4 | late & 15
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
+    values = (groups / torch.where(scales == 0, 1, scales.float())).round_().clamp_(-128, 127).to(torch.int8)
     return values.flatten(-2), scales.flatten(-2)
 
 
@@ -214,17 +200,3 @@ def rounded_inputs(inputs: Tensor) -> Tensor:
 def _in_groups(rows: Tensor) -> Tensor:
     missing = -rows.shape[-1] % GROUP_SIZE
     return torch.unflatten(functional.pad(rows, (0, missing)) if missing else rows, -1, (-1, GROUP_SIZE))
-
-
-def _steps(groups: Tensor, scales: Tensor, most: int) -> Tensor:
-    return (groups / torch.where(scales == 0, 1, scales.float())).round_().clamp_(-most - 1, most)
-
-
-def _int4_scales(groups: Tensor) -> Tensor:
-    """The largest weight falls on the last step of the longer, negative side.
-
-    A grid fitted by least squares errs less on the weights, but clips the largest, and adds a tenth to the divergence.
-    """
-    low = groups.amin(-1, keepdim=True)
-    high = groups.amax(-1, keepdim=True)
-    return (torch.where(high > -low, high, low) / -8).bfloat16()

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft.ops import blocks, formats, widening
+from foredraft.ops import blocks, formats, rounding, widening
 from foredraft.ops.blocks import Plane, Unpacked
 from foredraft.ops.formats import Format
 from foredraft.ops.groups import NO_INPUT, grouped, in_input_order
 
 _PLAIN_FORMATS = {format.dtype: format for format in Format if not format.is_quantised}
-_CHUNK_ELEMENTS = 1 << 17  # few enough to stay in the processor's cache
+_CHUNK_ELEMENTS = 1 << 18  # few enough to stay in the processor's cache
 
 
 class Axis(Enum):
@@ -229,7 +229,7 @@ class Weight:
         if format is self.format.widened:
             return self.widened()
         if format.is_roundable:
-            return self._by_chunks(lambda part: type(self)(format, part.depth, *formats.rounded(format, part.floats())))
+            return self._by_chunks(lambda part: part._rounded(format))
         if self.format.is_quantised:
             return self._by_chunks(lambda part: self.of(part.floats().to(format.dtype)))
         return replace(self, format=format.unquantised, values=self.values.to(format.dtype))
@@ -268,6 +268,11 @@ class Weight:
             if whole.scales is not None and part.scales is not None:
                 whole.scales[rows] = part.scales
         return replace(whole.rearranged(lambda tensor: tensor.view(*self.shape[:-1], -1)), split=self.split)
+
+    def _rounded(self, format: Format) -> Self:
+        if format.in_blocks:
+            return type(self)(format, self.depth, rounding.rounded(format, self.floats()))
+        return type(self)(format, self.depth, *formats.rounded_to_int8(self.floats()))
 
     def _in_wider_blocks(self) -> Self:
         format = self.format.widened

@@ -58,8 +58,9 @@ class Target(Mirrored):
         self.vision = VisionTower(checkpoint, spec.vision, weights, ops.device) if spec.vision else None
         own_head = not spec.tied or (HEAD in weights and not _repeats_embedding(weights, spec))
         shapes = spec.tensor_shapes(own_head=own_head)
-        chosen = weights.precision(precision, ops.formats)
         tables = {spec.embedding_name, HEAD, *spec.outline.tables}
+        lookups = tables - {HEAD if own_head else spec.embedding_name}
+        chosen = replace(weights.precision(precision, ops.formats), lookups=lookups)
         self.format = chosen.format  # of most weights
         self.formats = weights.formats(shapes, chosen, tables)  # by tensor
         self.formats.setdefault(HEAD, self.formats[spec.embedding_name])

@@ -163,7 +163,8 @@ def _graph(ops: Ops, noise: Noise) -> Tensor:
 _TRIALS: dict[str, Callable[[Ops, Noise], Tensor]] = {
     "bf16 product": partial(_linear, Format.BF16, SILU),
     "int8 product": partial(_linear, Format.INT8, GELU),
-    "int4 product": partial(_linear, Format.INT4, SILU),
+    "Q4_K product": partial(_linear, Format.Q4_K, SILU),
+    "Q6_K product": partial(_linear, Format.Q6_K, SILU),
     "FP8 product": partial(_linear, Format.FP8, SILU),
     "experts": partial(_experts, Format.BF16, SILU, biased=False),
     "MXFP4 experts": partial(_experts, Format.MXFP4, _CLAMPED, biased=True),

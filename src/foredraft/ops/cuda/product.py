@@ -12,7 +12,7 @@ from foredraft.ops.cuda.planes import Planes
 from foredraft.ops.formats import BLOCK_FORMATS, Format
 from foredraft.ops.weight import Weight
 
-FORMATS = (Format.FP32, Format.BF16, Format.FP16, Format.FP8, Format.INT8, Format.INT4, Format.MXFP4, *BLOCK_FORMATS)
+FORMATS = (Format.FP32, Format.BF16, Format.FP16, Format.FP8, Format.INT8, Format.MXFP4, *BLOCK_FORMATS)
 """Those that the kernel reads."""
 
 _TILE_DEPTH = 128
@@ -151,10 +151,7 @@ def _dequantised(
     place = tl.arange(0, GROUP)[None, None, :]
     stored = inside[:, None, None] & (group < GROUPS)
     group += row[:, None, None] * GROUPS
-    if FORMAT == "int4":
-        byte = tl.load(values + group * (GROUP // 2) + place % (GROUP // 2), stored, 0).to(tl.int32)
-        x = (((tl.where(place < GROUP // 2, byte >> 4, byte) & 15) ^ 8) - 8).to(tl.float32)
-    elif FORMAT == "int8":
+    if FORMAT == "int8":
         x = tl.load(values + group * GROUP + place, stored, 0).to(tl.int8, bitcast=True).to(tl.float32)
     elif FORMAT == "mxfp4":
         byte = tl.load(values + group * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, None, :], stored, 0).to(tl.int32)
