@@ -88,7 +88,7 @@ def copy_of_head(target: Target, ids: Ids, format: Format) -> Linear:
     name = HEAD if HEAD in target.weights else target.spec.embedding_name
     sample = target.head.rows(ids[:: -(-len(ids) // _SAMPLED_ROWS)].tolist())  # shows the head's precision and adapter
     recipe = hashlib.sha256(ids.tobytes() + sample.cpu().numpy().tobytes()).hexdigest()
-    shapes = {name: (len(ids), target.spec.hidden_size)}
+    shapes: Shapes = {name: (len(ids), target.spec.hidden_size)}
     with PackedCache(target.ops, target.weights, shapes, {name: format}, recipe=recipe).packing() as packing:
         return packing.matrix(target.ops, name, copied)
 
