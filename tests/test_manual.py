@@ -8,6 +8,7 @@ import csv
 import io
 import json
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -142,7 +143,7 @@ def load_and_close(config, *_):
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
-    assert {block.language for block in BLOCKS} == {"sh", "python", "json", "csv"}
+    assert {block.language for block in BLOCKS} == {"sh", "python", "json", "csv", "toml"}
     json_pages = [block.page for block in BLOCKS if block.language == "json"]
     assert json_pages == ["formats", "models"]  # the examples' file of prompts, and a key of config.json
     lines = [line for block in BLOCKS if block.language == "sh" for line in block.text.splitlines()]
@@ -154,6 +155,13 @@ def test_a_table_gives_the_prompts_that_a_csv_reader_sees(text, tmp_path):
     (tmp_path / "p.csv").write_text(text)
     expected = [row["prompt"] for row in csv.DictReader(io.StringIO(text))]
     assert [prompt.raw_text for prompt in read_prompts(tmp_path / "p.csv")] == expected
+
+
+@pytest.mark.parametrize("text", examples("toml"))
+def test_codexs_settings_are_those_that_the_check_of_clients_runs(text):
+    settings, checked = tomllib.loads(text), runpy.run_path(str(ROOT / "tools/clients/check.py"))["CODEX_CONFIG"]
+    checked = tomllib.loads(checked.format(model='"local"', url='"http://127.0.0.1:8000/v1"'))
+    assert settings == {key: checked[key] for key in ("model", "model_provider", "model_providers")}
 
 
 @pytest.mark.parametrize("text", examples("python"))

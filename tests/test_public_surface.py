@@ -123,8 +123,28 @@ FLAGS = {
 }
 
 ROUTES = {
-    "POST": ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"],
-    "GET": ["/v1/models", "/v1/models/{name}", "/health", "/metrics", "/openapi.json", "/"],
+    "POST": [
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/tokenize",
+        "/detokenize",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/api/chat",
+        "/api/generate",
+        "/api/show",
+    ],
+    "GET": [
+        "/v1/models",
+        "/v1/models/{name}",
+        "/health",
+        "/metrics",
+        "/openapi.json",
+        "/",
+        "/api/tags",
+        "/api/version",
+    ],
 }
 
 

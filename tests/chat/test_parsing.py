@@ -1,7 +1,6 @@
 import itertools
 import json
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -12,7 +11,9 @@ from foredraft.chat.formats.qwen_xml import QwenXml
 from foredraft.chat.parsing import Call
 from foredraft.chat.thinking import Thinking
 from foredraft.chat.tools import Toolbox
+from foredraft.server.api.events import Narrator, Progress
 from foredraft.server.api.openai.choices import ChatChoice
+from tests.support.front import output
 from tests.support.json_values import json_values
 from tests.support.work import fuzzing, work
 
@@ -168,9 +169,10 @@ def test_continued_reasoning_keeps_its_first_space():
 
 def test_a_step_with_many_calls_and_texts_costs_only_as_much_more_work():
     def add(count):
-        output = SimpleNamespace(text=f"{'word' * 500}{JSON_CALL}" * count, finish_reason="stop", logprobs=[])
-        choice = ChatChoice(QWEN.parser(Thinking.OVER, TOOLBOX), with_logprobs=False)
-        return work(lambda: (choice.add(output), choice.whole()))
+        step = output(f"{'word' * 500}{JSON_CALL}" * count)
+        narrator = Narrator(QWEN.parser(Thinking.OVER, TOOLBOX), None)
+        choice = ChatChoice(with_logprobs=False)
+        return work(lambda: (choice.add(Progress(narrator.events(step), step)), choice.whole()))
 
     assert add(200) < 13 * add(20)
 

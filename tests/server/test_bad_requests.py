@@ -178,9 +178,16 @@ def test_unknown_routes_answer_in_the_same_shape(reciter):
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-def test_schemathesis_finds_no_server_error(reciter, mode):
+@pytest.mark.parametrize("for_agents", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_schemathesis_finds_no_server_error(reciter, mode, for_agents):
     api, statuses = schemathesis.openapi.from_dict(reciter.http.get("/openapi.json").json()), Counter()
     plain_bodies = {"/v1/chat/completions": HI, "/v1/completions": {"prompt": "Hi"}}
+    limits = {
+        "/v1/responses": {"max_output_tokens": 3},
+        "/v1/messages": {"max_tokens": 3},
+        "/api/chat": {"options": {"num_predict": 3}},
+        "/api/generate": {"options": {"num_predict": 3}},
+    }
 
     def send(case):
         status = case.call(base_url=reciter.url, headers={"Authorization": f"Bearer {reciter.api_key}"}).status_code
@@ -195,13 +202,14 @@ def test_schemathesis_finds_no_server_error(reciter, mode):
             if isinstance(case.body, dict):  # or most requests would end at a 404, or else run for minutes
                 case.body.pop("model", None)
                 case.body.pop("max_completion_tokens", None)
-                case.body |= {"max_tokens": 3} if "completions" in case.path else {}
+                case.body |= {"max_tokens": 3} if "completions" in case.path else limits.get(case.path, {})
             send(case)
             if case.path in plain_bodies and isinstance(case.body, dict):  # among many fields, one is nearly always bad
                 field = data.draw(strategies.sampled_from(list(case.body)))
                 case.body = plain_bodies[case.path] | {"max_tokens": 3, field: case.body[field]}
                 send(case)
 
-        if mode is schemathesis.GenerationMode.POSITIVE or operation.method == "post":
+        is_chosen = operation.path.startswith(("/v1/responses", "/v1/messages", "/api/")) == for_agents
+        if is_chosen and (mode is schemathesis.GenerationMode.POSITIVE or operation.method == "post"):
             check()
     assert statuses[200 if mode is schemathesis.GenerationMode.POSITIVE else 400] > 10

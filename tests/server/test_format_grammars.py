@@ -282,3 +282,21 @@ def test_a_served_reply_comes_parsed(tmp_path, name):
                 ["weather"],
                 "tool_calls",
             )
+
+
+@each_format
+@pytest.mark.parametrize("others", [False, {"type": "integer"}])
+def test_optional_arguments_come_in_any_order_and_only_once(model_of, name, others):
+    properties = {key: {"type": "integer"} for key in "abcd"}
+    fields = forced({"properties": properties, "required": ["b", "c"], "additionalProperties": others}, strict=True)
+
+    def takes(keys):
+        """A dictionary cannot repeat a key, and Gemma's sample sorts them."""
+        text = SAMPLES[name].call("f", {f"key{place}": 1 for place in range(len(keys))})
+        for place, key in enumerate(keys):
+            text = text.replace(f"key{place}", key)
+        return model_of(name).takes(text, **fields)
+
+    assert [keys for keys in ("bc", "abcd", "dbca", "bdac", "dabc") if not takes(keys)] == []
+    assert [keys for keys in ("", "b", "dab", "abca", "bcc", "cb") if takes(keys)] == []
+    assert takes("bcza") == bool(others)

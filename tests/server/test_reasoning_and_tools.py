@@ -32,9 +32,12 @@ def outcome(server, cue, extra=None, opened=False, **options):
             ([whole.choices[0].message], whole.choices[0]),
             ([each.delta for each in deltas], deltas[-1]),
         ):
-            calls = [
-                (c.function.name, json.loads(c.function.arguments)) for part in parts for c in part.tool_calls or ()
-            ]
+            functions = [call.function for part in parts for call in part.tool_calls or ()]
+            calls = []
+            for function in functions:  # in a stream, only a call's first piece has its name
+                name, begun = (function.name, "") if function.name else calls.pop()
+                calls.append((name, begun + function.arguments))
+            calls = [(name, json.loads(arguments)) for name, arguments in calls]
             reasoning = "".join(getattr(part, "reasoning_content", "") for part in parts)
             found.append((reasoning, "".join(part.content or "" for part in parts), calls, last.finish_reason))
         usage = whole.usage.completion_tokens_details

@@ -7,11 +7,13 @@ from contextlib import contextmanager, suppress
 
 import httpx2
 
+from foredraft.chat.formats.hermes import Hermes
+from foredraft.chat.thinking import Thinking
 from foredraft.server.api.app import create_app
 from foredraft.server.api.connections import HttpServer, listen
 from foredraft.server.errors import ApiError
 from foredraft.server.process.link import EngineLink
-from foredraft.server.process.traffic import Detokenize, Ready
+from foredraft.server.process.traffic import Accepted, Detokenize, Generate, Output, Ready, Scored, Step
 from foredraft.server.settings import ServerConfig
 
 REACHED_THE_ENGINE = 418
@@ -19,11 +21,16 @@ CONTEXT = 1 << 20
 
 
 class NotingEngine:
-    """Detokenizes `[n]` to n letters, and refuses the rest. Unless it `answers`, it leaves every task open."""
+    """Detokenizes `[n]` to n letters, and refuses the rest. Unless it `answers`, it leaves every task open.
+
+    With a `script`, it takes a generation, and writes a piece in each step. The script's last item is the finish reason
+    or an error, and without either the reply stays open.
+    """
 
     def __init__(self, answers=True):
         self.tasks, self.cancelled, self.answers = [], [], answers
         self.outbox = asyncio.Queue()
+        self.script = None
 
     async def messages(self):
         yield Ready(max_model_len=CONTEXT, max_num_seqs=32, drafter=None, draft_tokens=0)
@@ -38,8 +45,36 @@ class NotingEngine:
         self.tasks.append(task)
         if isinstance(task, Detokenize):
             self.outbox.put_nowait([(id, "a" * task.tokens[0])])
+        elif isinstance(task, Generate) and self.script is not None:
+            self.job_id, self._loop = id, asyncio.get_running_loop()
+            accepted = Accepted(prompt_tokens=[[1] * 40], echoed=[], thinking=Thinking.POSSIBLE, format=Hermes())
+            self.outbox.put_nowait([(id, accepted), *self._steps(self.script)])
         elif self.answers:
             self.outbox.put_nowait([(id, ApiError("noted", status=REACHED_THE_ENGINE))])
+
+    def go_on(self, *script):
+        """With the latest reply, from another thread."""
+        self._loop.call_soon_threadsafe(self.outbox.put_nowait, self._steps(script))
+
+    def _steps(self, script):
+        wants_logprobs = self.tasks[-1].num_logprobs is not None
+        return [(self.job_id, output(item, wants_logprobs) if isinstance(item, str) else item) for item in script]
+
+
+def output(piece, with_logprobs=False):
+    """One token, after a prompt of which 32 were cached."""
+    ends = piece in ("stop", "length")
+    return Output(
+        index=0,
+        text="" if ends else piece,
+        token_ids=[2],
+        logprobs=[Scored(piece.encode(), -1.0, [Scored(b"x", -2.0)])] if with_logprobs else [],
+        prompt_logprobs=[],
+        step=Step(0, 0, False, "", "", "", 0, 0, 0),
+        cached_tokens=32,
+        reasoning_tokens=0,
+        finish_reason=piece if ends else None,
+    )
 
 
 class Front:
@@ -48,7 +83,8 @@ class Front:
         self.link = EngineLink([self.engine], config.max_waiting_requests)
         self.app = create_app(self.link, config, "m")
         self.server, self.port = HttpServer(self.app, config, listener), listener.getsockname()[1]
-        self.http = httpx2.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=30, trust_env=False)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx2.Client(base_url=self.url, timeout=30, trust_env=False)
 
     def complete(self, headers=None, **fields):
         return self.http.post("/v1/completions", json={"prompt": "Hi"} | fields, headers=headers)

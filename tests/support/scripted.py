@@ -1,6 +1,7 @@
 """A model that recites: each token's successor is fixed, so a test knows its words, and it drafts for itself perfectly.
 
-A conversation picks its script with the template variable `cue`.
+A conversation picks its script with the template variable `cue`. The model also answers `QUESTION` with a call,
+and a tool's result of 17 degrees with `ANSWER`.
 """
 
 import itertools
@@ -10,18 +11,23 @@ import torch
 from tests.support import tiny
 
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+QUESTION = "How warm is it in Oslo?"
+ANSWER = "It is 17 degrees."
 SCRIPTS = {
     "<1>": ["<think>", "Hm, ", "a tool.", "</think>", "<tool_call>", CALL, "</tool_call>", "</s>"],
     "<2>": ["Roses ", "are ", "<b>red</b>", "<img src=x onerror=alert(1)>", "</s>"],
     "<3>": ["ab", "cd", "ef", "ab"],
     "<4>": ['{"name": "weather", "parameters": {"city": "Rome"}}', "</s>"],
+    "<5>": [ANSWER, "</s>"],
 }
 TEMPLATE = (
     "{% if tools %}Tools, called with <tool_call>: {{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %}"
     "</s>{% endfor %}"
-    "<s>{{ cue | default('<2>') }}{% if opened %}<think>{% endif %}"
+    "{% set last = messages[-1] %}{% set calls = tools and 'How warm' in last.content %}"
+    "{% set answers = last.role == 'tool' and '17' in last.content %}"
+    "<s>{{ '<5>' if answers else '<1>' if calls else cue | default('<2>') }}{% if opened %}<think>{% endif %}"
 )
 
 

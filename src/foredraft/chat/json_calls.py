@@ -1,11 +1,15 @@
 """Calls that are written in JSON: what several formats share in reading them and in their grammars."""
 
 import json
+import re
 from collections import defaultdict
 
 from foredraft.chat.grammar import Grammar, literal
 from foredraft.chat.parsing import Call
 from foredraft.chat.tools import Function
+
+# An object up to its arguments. It may be the first of a list.
+OBJECT_HEAD = re.compile(r'\s*(?:\[\s*)?\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
 
 class JsonScanner:

@@ -16,6 +16,7 @@ class ChatOptions:
     variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning: str = "auto"
     reasoning_effort: str | None = None
+    thinks_only_if_able: bool = False  # otherwise a model that cannot think refuses to be asked
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -28,7 +29,8 @@ class ChatOptions:
     @property
     def insists_on_thinking(self) -> bool:
         """A variable insists on nothing: clients send theirs to every model."""
-        return self.thinks is True and (self.reasoning == "on" or self.reasoning_effort is not None)
+        is_asked = self.reasoning == "on" or self.reasoning_effort is not None
+        return self.thinks is True and is_asked and not self.thinks_only_if_able
 
     @property
     def thinks(self) -> bool | None:

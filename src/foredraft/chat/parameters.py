@@ -14,7 +14,7 @@ TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _MAX_STEPS = 20_000  # references can make a small schema stand for a huge one
 _CHARACTERS_PER_STEP = 100
 _MAX_DEPTH = 50
-_NOTES = ("title", "description", "default", "examples", "$comment", "$defs", "definitions")
+NOTES = ("title", "description", "default", "examples", "$comment", "$defs", "definitions")
 _BEYOND_ANY = ("not", "if", "$dynamicRef")
 _BEYOND_ARRAYS = ("uniqueItems", "contains", "additionalItems", "unevaluatedItems")
 _BEYOND_OBJECTS = (
@@ -135,7 +135,7 @@ class Parameters:
         keyword = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in schema), None)
         if keyword is None:
             self._let_go_any(schema, _BEYOND_ANY)
-            yield from _by_type({key: value for key, value in schema.items() if key not in _NOTES})
+            yield from _by_type({key: value for key, value in schema.items() if key not in NOTES})
             return
         parts = [referred(schema[keyword], self.root)] if keyword == "$ref" else schema[keyword]
         if not isinstance(parts, list) or None in parts:
@@ -154,7 +154,7 @@ class Parameters:
                 return False
             for key, value in part.items() if isinstance(part, Mapping) else ():
                 earlier = merged.setdefault(key, value)
-                if earlier is value or key in _NOTES or earlier == value:
+                if earlier is value or key in NOTES or earlier == value:
                     continue
                 if key == "required" and _are_strings(earlier) and _are_strings(value):
                     merged[key] = earlier + value

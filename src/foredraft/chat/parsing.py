@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+from foredraft.chat.fragments import Abandoned, Fragment, FragmentReader
 from foredraft.chat.thinking import Thinking, Thought
 from foredraft.chat.tools import Toolbox
 
@@ -34,8 +35,11 @@ class Call(NamedTuple):
         return cls(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
 
 
+Part = Text | Call | Fragment | Abandoned
+
+
 class Parser(Protocol):
-    def feed(self, text: str, *, last: bool) -> list[Text | Call]: ...
+    def feed(self, text: str, *, last: bool) -> list[Part]: ...
 
 
 class Words:
@@ -74,6 +78,10 @@ class Attempt(ABC):
     def calls(self, body: str, functions: Functions) -> list[Call]:
         """Raises one of `UNREADABLE` if there are none."""
 
+    def readers(self, functions: Functions) -> list[FragmentReader]:
+        """One for each way to write the call. With none, it comes only whole."""
+        return []
+
     def may_end_before(self, word: str) -> bool:
         return word == self.closing
 
@@ -88,16 +96,23 @@ class Attempt(ABC):
 
 
 class ReplyParser:
-    """A call comes whole, once it is known to be one. What only looked like one stays content.
+    """A call comes once it is known to be one. What only looked like one stays content.
 
-    Calls inside the reasoning count only if the reply ends on them.
+    Calls inside the reasoning count only if the reply ends on them, so they have no fragments.
 
     Whitespace next to a marker belongs to neither side. What is held back is not looked at again until it is
     decided, so a reply costs time in proportion to its length.
     """
 
     def __init__(
-        self, thought: Thought, syntax: type[Attempt], thinking: Thinking, toolbox: Toolbox | None, *, continued: bool
+        self,
+        thought: Thought,
+        syntax: type[Attempt],
+        thinking: Thinking,
+        toolbox: Toolbox | None,
+        *,
+        continued: bool,
+        fragments: bool,
     ) -> None:
         """A `continued` reply goes on from the client's own words, so its first space counts."""
         self._thought = thought
@@ -108,10 +123,12 @@ class ReplyParser:
         self._unread: deque[str] = deque()
         self._held: list[str] = []  # whitespace that a marker may follow
         self._attempt: Attempt | None = None
+        self._gives_fragments = fragments
+        self._readers: list[FragmentReader] = []  # of the attempt
         self._calls_in_thought: list[Call] = []  # their text is held
         self._after_marker = thinking is Thinking.OPEN and not continued
 
-    def feed(self, text: str, *, last: bool) -> list[Text | Call]:
+    def feed(self, text: str, *, last: bool) -> list[Part]:
         self._unread += self._words.feed(text, may_hold=not (last or self._plain))
         return joined(self._parts(last))
 
@@ -120,12 +137,14 @@ class ReplyParser:
         """Whether no marker can come any more."""
         return self._thinking is Thinking.OVER and self._syntax is None and self._attempt is None
 
-    def _parts(self, last: bool) -> Iterator[Text | Call]:
+    def _parts(self, last: bool) -> Iterator[Part]:
         while self._unread or (last and self._attempt):
             if not self._attempt:
                 yield from self._read(self._unread.popleft())
             elif self._unread and not self._ends_thinking(self._unread[0]) and self._attempt.takes(self._unread[0]):
                 self._attempt.words.append(self._unread.popleft())
+                for reader in self._readers:
+                    yield from reader.feed(self._attempt.words[-1])
             else:
                 yield from self._decide(self._attempt)
         if last and self._calls_in_thought:
@@ -154,6 +173,8 @@ class ReplyParser:
             self._attempt = self._attempt_at(word)
             if self._attempt is None:
                 yield self._release(word)
+            elif self._gives_fragments and self._thinking is Thinking.OVER:
+                self._readers = self._attempt.readers(self._functions)
 
     def _attempt_at(self, word: str) -> Attempt | None:
         syntax = self._syntax
@@ -177,12 +198,18 @@ class ReplyParser:
         self._after_marker = False
         return Text("reasoning" if self._thinking is Thinking.OPEN else "content", text)
 
-    def _decide(self, attempt: Attempt) -> Iterator[Text | Call]:
+    def _decide(self, attempt: Attempt) -> Iterator[Part]:
         self._attempt = None
+        readers, self._readers = self._readers, []
         calls: list[Call] = []
         if not self._unread or attempt.may_end_before(self._unread[0]):  # a model may end its turn without the marker
             with suppress(*UNREADABLE):
                 calls = attempt.calls("".join(attempt.words).strip(), self._functions)
+        if not calls and any(reader.has_given for reader in readers):
+            yield Abandoned()
+            if not self._unread and any(reader.is_in_string for reader in readers):  # its fragments hold all of it
+                self._pass_marker()
+                return
         if not calls:
             while attempt.words and (attempt.is_read_again or attempt.words[-1].isspace()):
                 self._unread.appendleft(attempt.words.pop())
@@ -199,10 +226,13 @@ class ReplyParser:
             yield from calls
 
 
-def joined(parts: Iterable[Text | Call]) -> list[Text | Call]:
-    """With neighbouring texts of one kind as one."""
-    whole: list[Text | Call] = []
-    for kind, run in itertools.groupby(parts, lambda part: part.kind if isinstance(part, Text) else None):
-        alike = list(run)
-        whole += alike if kind is None else [Text(kind, "".join(text for _, text in alike))]
+def joined(parts: Iterable[Part]) -> list[Part]:
+    """With neighbouring texts of one kind as one, and neighbouring fragments too."""
+    whole: list[Part] = []
+    for _, run in itertools.groupby(parts, lambda part: part.kind if isinstance(part, Text) else type(part)):
+        first, *others = alike = list(run)
+        if others and isinstance(first, Text | Fragment):
+            whole.append(first._replace(text="".join(part.text for part in alike if isinstance(part, Text | Fragment))))
+        else:
+            whole += alike
     return whole

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from foredraft.chat.fragments import FragmentReader
 from foredraft.chat.parameters import TYPES, referred
 from foredraft.chat.parsing import PYTHON_CONSTANTS, UNREADABLE, Call, Functions
 
@@ -14,6 +15,9 @@ PARAMETER_OPEN, PARAMETER_CLOSE = "<parameter=", "</parameter>"
 NAME = r"[^<>\n]+"
 
 _FUNCTION = re.compile(f"{FUNCTION_OPEN}({NAME})>(.*){FUNCTION_CLOSE}", re.DOTALL)
+_HEAD = re.compile(rf"\s*{FUNCTION_OPEN}({NAME})>")
+_NULLS = ("None", "null")
+_LONGEST_NULL = len("\nNone\n")
 # The last one may be open.
 _PARAMETER = re.compile(rf"{PARAMETER_OPEN}({NAME})>\n?(.*?)\n?(?:{PARAMETER_CLOSE}|\Z)", re.DOTALL)
 
@@ -38,6 +42,65 @@ class TagScanner:
         return True
 
 
+class TagReader(FragmentReader):
+    markers = (FUNCTION_CLOSE, PARAMETER_OPEN, PARAMETER_CLOSE)
+
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(_HEAD, functions)
+        self._functions = functions
+        self._read_next: Callable[[str], None] = self._read_between
+        self._letters: list[str] = []  # of a key, or what is held of a value
+        self._schemas: list[Mapping[str, Any]] = []  # of that value
+
+    def _read(self, letter: str) -> None:
+        if letter == FUNCTION_CLOSE:
+            raise ValueError("the call may end here, even inside a value")
+        self._read_next(letter)
+
+    def _read_between(self, letter: str) -> None:
+        if letter == PARAMETER_OPEN:
+            if not self._json.expects_key:
+                self._json.sign(",")
+            self._letters = []
+            self._read_next = self._read_key
+        elif not letter.isspace():
+            raise ValueError("it is no parameter")
+
+    def _read_key(self, letter: str) -> None:
+        if letter != ">":
+            self._letters.append(letter)
+            return
+        key = "".join(self._letters)
+        if not re.fullmatch(NAME, key):
+            raise ValueError("it is no key")
+        self._json.key(key)
+        self._json.sign(":")
+        self._schemas = _schemas_of(key, self._functions[str(self.name)])
+        self._letters = []
+        self._read_next = self._read_value
+
+    def _read_value(self, letter: str) -> None:
+        if letter == PARAMETER_CLOSE:
+            self._json.value(_typed("".join(self._letters).removeprefix("\n").removesuffix("\n"), self._schemas))
+            self._read_next = self._read_between
+            return
+        self._letters.append(letter)
+        if len(self._letters) == _LONGEST_NULL + 1 and _is_string(self._schemas):
+            begun, self._letters = "".join(self._letters).removeprefix("\n"), []
+            self._json.open_string()
+            self._read_next = self._read_string
+            self._read_string(begun)
+
+    def _read_string(self, text: str) -> None:
+        """A line break is held, since the last one belongs to the closing tag."""
+        if text == PARAMETER_CLOSE:
+            self._json.close_string()
+            self._read_next = self._read_between
+        else:
+            self._json.text("".join([*self._letters, text.removesuffix("\n")]))
+            self._letters = ["\n"] if text.endswith("\n") else []
+
+
 def call_in_tags(body: str, functions: Functions) -> Call:
     tagged = _FUNCTION.fullmatch(body)
     if tagged is None:
@@ -47,23 +110,33 @@ def call_in_tags(body: str, functions: Functions) -> Call:
         return Call.of(name, json.loads(inside))
     if FUNCTION_CLOSE in _PARAMETER.sub("", inside):
         raise ValueError("there are two functions in one call")
-    root = functions.get(name, {}).get("parameters") or {}
+    function = functions.get(name, {})
+    return Call.of(name, {key: _typed(text, _schemas_of(key, function)) for key, text in _PARAMETER.findall(inside)})
+
+
+def _schemas_of(key: str, function: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    root = function.get("parameters") or {}
     properties = root["properties"] if isinstance(root.get("properties"), Mapping) else {}
-    values = {
-        key: _typed(text, list(_reached(properties.get(key, root.get("additionalProperties")), root)))
-        for key, text in _PARAMETER.findall(inside)
-    }
-    return Call.of(name, values)
+    return list(_reached(properties.get(key, root.get("additionalProperties")), root))
+
+
+def _allowed(schemas: list[Mapping[str, Any]]) -> tuple[list[Any], set[str]]:
+    """The constants, and the types."""
+    constants = [value for schema in schemas for value in _constants(schema)]
+    return constants, {kind for schema in schemas if not _constants(schema) for kind in _types(schema)}
+
+
+def _is_string(schemas: list[Mapping[str, Any]]) -> bool:
+    constants, types = _allowed(schemas)
+    only_strings = bool(constants) and types <= {"null"} and all(isinstance(each, str | None) for each in constants)
+    return "string" in types or only_strings
 
 
 def _typed(text: str, schemas: list[Mapping[str, Any]]) -> Any:
     """Tags do not tell a string from a number, but the function's schema does."""
-    constants = [value for schema in schemas for value in _constants(schema)]
-    types = {kind for schema in schemas if not _constants(schema) for kind in _types(schema)}
+    constants, types = _allowed(schemas)
     nullable = "null" in types or None in constants
-    only_strings = bool(constants) and types <= {"null"} and all(isinstance(each, str | None) for each in constants)
-    is_string = "string" in types or only_strings
-    if text not in constants and (not is_string or (nullable and text in ("None", "null"))):
+    if text not in constants and (not _is_string(schemas) or (nullable and text in _NULLS)):
         with suppress(*UNREADABLE):
             value = json.loads(PYTHON_CONSTANTS.get(text, text))
             json.dumps(value, allow_nan=False)  # NaN, Infinity and 1e999 are read, but can only be sent as text

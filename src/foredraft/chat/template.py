@@ -49,12 +49,16 @@ class ChatTemplate:
         if taken := sorted(reserved.intersection(names) - {"documents"}):
             raise OptionError(f"{taken[0]} cannot be set for the chat template; leave it out")
 
+    @property
+    def can_think(self) -> bool:
+        return self._has_levels or bool(self.habits.switches) or self.habits.always_thinks
+
     def check_reasoning(self, options: ChatOptions) -> None:
         if self._has_levels:
             return
         if options.reasoning_effort not in (None, *_EFFORTS):
             raise OptionError(f"it must be one of {', '.join(_EFFORTS)}")
-        if options.insists_on_thinking and not (self.habits.switches or self.habits.always_thinks):
+        if options.insists_on_thinking and not self.can_think:
             raise OptionError(f"the chat template of {self._name} has no switch that turns thinking on; leave it out")
 
     def render(self, dialogue: Dialogue, options: ChatOptions) -> str:

@@ -26,7 +26,9 @@ class ServerOptions:
     allowed_origins: Annotated[
         list[str] | None, Option(help="A site whose pages may call the server, such as https://a.example. Repeatable.")
     ] = None
-    served_model_name: Annotated[str | None, Option(help="The model's name for clients. [default: MODEL]")] = None
+    served_model_name: Annotated[
+        str | None, Option(help="The model's name for clients. [default: MODEL, or a GGUF file's bare name]")
+    ] = None
     allowed_media_domains: Annotated[
         list[str] | None, Option(help="A HOST or HOST:PORT from which image URLs are fetched. Repeatable.")
     ] = None
@@ -41,6 +43,9 @@ class ServerOptions:
         int | None, Option(help="For all open requests together. [default: 16 of the largest]")
     ] = None
     max_body_bytes: Annotated[int, Option(help="The largest request.")] = _DEFAULT.max_body_bytes
+    max_stored_bytes: Annotated[
+        int, Option(help="For responses that a later request may go on from; 0 keeps none.")
+    ] = _DEFAULT.max_stored_bytes
     max_json_depth: Annotated[int, Option(help="The deepest nesting in one.")] = _DEFAULT.max_json_depth
     max_json_objects: Annotated[int, Option(help="The most objects in one.")] = _DEFAULT.max_json_objects
     max_json_values: Annotated[int, Option(help="The most items of lists and objects.")] = _DEFAULT.max_json_values

@@ -81,7 +81,7 @@ class ReplyText:
         thought: Thought = THINK_TAGS,
     ) -> None:
         self.text = ""
-        self.stopped = False
+        self.stop: str | None = None  # the one that ended it
         self._may_stop = True
         self._decode = decode
         self._answer = _Answer(thinking, thought)
@@ -122,6 +122,10 @@ class ReplyText:
         self._pending = []
 
     @property
+    def stopped(self) -> bool:
+        return self.stop is not None
+
+    @property
     def settled_length(self) -> int:
         """How much of the text can be shown: the rest may yet turn out to begin a stop string."""
         if self._answer_stops and self._answer.may_start_at_the_top:
@@ -147,9 +151,9 @@ class ReplyText:
             if self._answer.start is not None:
                 self._stop_starts |= dict.fromkeys(self._answer_stops, self._answer.start)
                 self._answer_stops = []
-        starts = [self.text.find(stop, start) for stop, start in self._stop_starts.items() if self._may_stop]
-        if found := [start for start in starts if start >= 0]:
-            self.text = text[: min(found)]
-            self.stopped = True
+        starts = [(text.find(stop, start), stop) for stop, start in self._stop_starts.items() if self._may_stop]
+        if found := [(start, stop) for start, stop in starts if start >= 0]:
+            end, self.stop = min(found)
+            self.text = text[:end]
         for stop, start in self._stop_starts.items():
             self._stop_starts[stop] = max(start, len(text) - len(stop) + 1)

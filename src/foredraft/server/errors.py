@@ -7,8 +7,7 @@ from typing import Any
 
 from foredraft.core.errors import ForedraftError, PromptTooLongError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_LONGEST_MESSAGE = 1000  # one may quote the request
+LONGEST_MESSAGE = 1000  # one may quote the request
 
 
 @dataclass(eq=False)
@@ -21,12 +20,11 @@ class ApiError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return ApiError, (self.message, self.param, self.status, self.code)
 
-    def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        param = self.param and self.param[:_LONGEST_MESSAGE]
-        message = f"{param}: {self.message}" if param and not self.message.startswith(param) else self.message
-        return {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": self.code}}
+    @property
+    def sentence(self) -> str:
+        """The message, with the field that it is about."""
+        is_named = not self.param or self.message.startswith(self.param)
+        return (self.message if is_named else f"{self.param}: {self.message}")[:LONGEST_MESSAGE]
 
 
 @contextmanager

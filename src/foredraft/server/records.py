@@ -107,6 +107,6 @@ def _blaming(prompt: Prompt) -> Iterator[None]:
             fault = max(error.errors(), key=lambda each: len(each["loc"]))
             raise PromptError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
         except ApiError as error:
-            raise PromptError(error.body()["error"]["message"]) from None
+            raise PromptError(error.sentence) from None
         except OptionError as error:
             raise PromptError(str(error)) from None

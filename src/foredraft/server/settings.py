@@ -31,6 +31,7 @@ class ServerConfig:
     max_connections: int = 4096
     max_body_bytes: int = 32 << 20
     max_total_body_bytes: int | None = None
+    max_stored_bytes: int = 256 << 20
     max_json_depth: int = 64
     max_json_objects: int = 20_000
     max_json_values: int = 100_000
@@ -51,7 +52,7 @@ class ServerConfig:
         for option in ("client_timeout_seconds", "max_connections", "max_json_values", "max_token_ids"):
             check_count(option, getattr(self, option))
         check_count("max_total_body_bytes", self.total_body_bytes, least=self.max_body_bytes)
-        for option in ("drain_seconds", "max_waiting_requests", "max_stops", "max_logprobs"):
+        for option in ("drain_seconds", "max_waiting_requests", "max_stops", "max_logprobs", "max_stored_bytes"):
             check_count(option, getattr(self, option), least=0)
         for option, value in (
             *(("--api-key", key) for key in self.api_keys),

@@ -32,8 +32,10 @@ class ChatFormat(ABC):
         """The format, if a chat template with this source is written in it."""
 
     @abstractmethod
-    def parser(self, thinking: Thinking, toolbox: Toolbox | None, *, continued: bool = False) -> Parser:
-        """For one reply."""
+    def parser(
+        self, thinking: Thinking, toolbox: Toolbox | None, *, continued: bool = False, fragments: bool = False
+    ) -> Parser:
+        """For one reply. With `fragments`, it also gives a call's arguments as they are written, where it can."""
 
     @abstractmethod
     def reply_rule(self, grammar: Grammar, toolbox: Toolbox | None, answer: str | None) -> str:
@@ -81,8 +83,10 @@ class MarkedCalls(ChatFormat):
     def call_rule(self, grammar: Grammar, toolbox: Toolbox) -> str:
         """What follows one opening marker."""
 
-    def parser(self, thinking: Thinking, toolbox: Toolbox | None, *, continued: bool = False) -> Parser:
-        return ReplyParser(self.thought, self.syntax, thinking, toolbox, continued=continued)
+    def parser(
+        self, thinking: Thinking, toolbox: Toolbox | None, *, continued: bool = False, fragments: bool = False
+    ) -> Parser:
+        return ReplyParser(self.thought, self.syntax, thinking, toolbox, continued=continued, fragments=fragments)
 
     def reply_rule(self, grammar: Grammar, toolbox: Toolbox | None, answer: str | None) -> str:
         if toolbox is None:

@@ -8,9 +8,10 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from foredraft.chat.formats.base import MarkedCalls
+from foredraft.chat.fragments import FragmentReader, JsonReader
 from foredraft.chat.grammar import Grammar, literal
 from foredraft.chat.parameters import TYPES, Parameters, Schema
 from foredraft.chat.parsing import Attempt, Call, Functions
@@ -24,12 +25,27 @@ _TURN_CLOSE = "<turn|>"
 _QUOTE = '<|"|>'
 _THOUGHT = Thought(opening=f"{_CHANNEL_OPEN}thought", closing=_CHANNEL_CLOSE, markers=(_CHANNEL_OPEN, _CHANNEL_CLOSE))
 _CALL = re.compile(r"call:([^\s{]+)\s*(\{.*)", re.DOTALL)
+_HEAD = re.compile(r"\s*call:([^\s{]+)\s*\{")
 _BARE_KEY = r'[^\s:,{}\[\]<"]([^\n:,{}\[\]<"]*[^\s:,{}\[\]<"])?'
 _SCALAR = re.compile(
     rf'{re.escape(_QUOTE)}(?P<string>.*?){re.escape(_QUOTE)}|"(?:[^"\\]|\\.)*"'
     r"|(?P<word>[^\s:,{}\[\]][^:,{}\[\]]*)(?P<colon>:)?",
     re.DOTALL,
 )
+
+
+class _Reader(JsonReader):
+    markers = (_QUOTE,)
+    quotes = (_QUOTE,)
+    constants: ClassVar[Mapping[str, str]] = {"None": "null"}
+    has_bare_keys = True
+    has_escapes = False
+    has_raw_lines = True
+
+    def _read(self, letter: str) -> None:
+        if letter == '"' and not self._quote:
+            raise ValueError("a string in JSON's quotes would be taken for a bare word")
+        super()._read(letter)
 
 
 class _Attempt(Attempt):
@@ -44,6 +60,9 @@ class _Attempt(Attempt):
     def takes(self, word: str) -> bool:
         self._quoted ^= word == _QUOTE
         return self._quoted or word not in (_CALL_OPEN, _CALL_CLOSE)
+
+    def readers(self, functions: Functions) -> list[FragmentReader]:
+        return [_Reader(_HEAD, functions)]
 
     def calls(self, body: str, functions: Functions) -> list[Call]:
         call = _CALL.match(body)
@@ -163,7 +182,7 @@ class _Values:
         if others is not False:
             free_key = " & ".join([f"/{_BARE_KEY}/", *(f"~{literal(member.key)}" for member in members)])
             other = f"{self._key(f'({free_key})')} {self._value(others)}"
-        return '"{" ' + self._grammar.separated(row, other, self._comma, '"}"')
+        return '"{" ' + self._grammar.members(row, other, self._comma, '"}"')
 
     def _key(self, key: str) -> str:
         return self._grammar.terminal(f'{key} ":" " "?')

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from foredraft.chat.formats.base import ChatFormat
+from foredraft.chat.fragments import Abandoned, JsonReader
 from foredraft.chat.grammar import Grammar, literal
 from foredraft.chat.json_calls import JsonScanner, names_by_arguments
-from foredraft.chat.parsing import UNREADABLE, Call, Parser, Text, Words, joined
+from foredraft.chat.parsing import UNREADABLE, Call, Parser, Part, Text, Words, joined
 from foredraft.chat.thinking import Thinking, Thought
 from foredraft.chat.tools import Function, Message, Toolbox, as_json
 
@@ -38,15 +39,18 @@ _HEADER = re.compile(
     rf"(?:\s*(?:to=[^\s<{{]*|{re.escape(_CHANNEL)}(?:analysis|commentary|final|[a-z]*\Z)?"
     rf"|{re.escape(_CONSTRAIN)}|json(?=\s*[{{<]|\Z)))*"
 )
+_CALL_HEAD = re.compile(rf"{re.escape(_NAMESPACE)}(\S+)\s+\{{")  # the recipient, a space and the body
 _BETWEEN_MESSAGES = "\n\n"
 
 
 class _Parser:
     """Analysis is reasoning. The final message is content, and so is commentary that is addressed to nobody."""
 
-    def __init__(self, thinking: Thinking, toolbox: Toolbox | None) -> None:
+    def __init__(self, thinking: Thinking, toolbox: Toolbox | None, *, fragments: bool = False) -> None:
         self._words = Words([_NEXT_MESSAGE, _MESSAGE])
         self._may_call = toolbox is not None
+        self._streamed_names = {function["name"] for function in toolbox.functions} if toolbox and fragments else set()
+        self._reader = JsonReader(_CALL_HEAD, ())
         self._in_header = thinking is Thinking.POSSIBLE
         self._kind: Literal["reasoning", "content"] = "reasoning" if thinking is Thinking.OPEN else "content"
         self._header = ""
@@ -56,14 +60,14 @@ class _Parser:
         self._kinds_begun: set[str] = set()
         self._gap = ""  # before this message's first word
 
-    def feed(self, text: str, *, last: bool) -> list[Text | Call]:
+    def feed(self, text: str, *, last: bool) -> list[Part]:
         words = self._words.feed(text, may_hold=True)
         if last and not self._words.held.startswith(_END):  # a reply may stop between two messages
             words += self._words.feed("", may_hold=False)
         parts = [part for word in words for part in self._read(word)]
         return joined([*parts, *(self._finish() if last else ())])
 
-    def _read(self, word: str) -> Iterator[Text | Call]:
+    def _read(self, word: str) -> Iterator[Part]:
         if self._in_header and word == _MESSAGE:
             self._begin("".join([*self._held, word]))
         elif word == _NEXT_MESSAGE and not self._json.quoted:
@@ -73,6 +77,7 @@ class _Parser:
         elif self._recipient:
             self._json.takes(word)
             self._held.append(word)
+            yield from self._reader.feed(word)
         else:
             yield self._text(word)
 
@@ -80,17 +85,24 @@ class _Parser:
         recipient = _RECIPIENT.search(header)
         self._header = header
         self._recipient = recipient[1] if recipient else ""
+        self._reader = JsonReader(_CALL_HEAD, self._streamed_names)
+        self._reader.feed(f"{self._recipient} ")
         self._kind = "reasoning" if f"{_CHANNEL}analysis" in header else "content"
         self._gap = _BETWEEN_MESSAGES if self._kind in self._kinds_begun else ""
         self._in_header = False
         self._held = []
 
-    def _finish(self) -> Iterator[Text | Call]:
+    def _finish(self) -> Iterator[Part]:
         held = "".join(self._held)
         if self._in_header:
             held = self._past_unclosed_header(held)
-        if self._recipient:
-            yield self._call(held) or self._text(self._header + held)
+        if call := self._call(held):
+            yield call
+        elif self._recipient:
+            if self._reader.has_given:
+                yield Abandoned()
+            if not self._reader.is_in_string:  # or its fragments hold all of it
+                yield self._text(self._header + held)
         elif held:
             yield self._text(held.lstrip() if self._header else held)
         self._in_header = True
@@ -141,8 +153,10 @@ class Harmony(ChatFormat):
     def kept_markers(self) -> tuple[str, ...]:
         return ()  # they are those of turns
 
-    def parser(self, thinking: Thinking, toolbox: Toolbox | None, *, continued: bool = False) -> Parser:
-        return _Parser(thinking, toolbox)
+    def parser(
+        self, thinking: Thinking, toolbox: Toolbox | None, *, continued: bool = False, fragments: bool = False
+    ) -> Parser:
+        return _Parser(thinking, toolbox, fragments=fragments)
 
     def reply_rule(self, grammar: Grammar, toolbox: Toolbox | None, answer: str | None) -> str:
         """A call ends the reply, so there is never more than one."""
@@ -197,7 +211,8 @@ def _parted(turn: Message) -> Iterator[Message]:
     thinking = turn.get("thinking") or turn.get("reasoning_content")
     content = turn["content"]
     if isinstance(content, str) and content.startswith(_CHANNEL):  # a reply as Python and the terminal give it
-        texts = _Parser(Thinking.POSSIBLE, None).feed(content, last=True)
+        parts = _Parser(Thinking.POSSIBLE, None).feed(content, last=True)
+        texts = [part for part in parts if isinstance(part, Text)]
         thinking = thinking or "".join(text for kind, text in texts if kind == "reasoning")
         content = "".join(text for kind, text in texts if kind == "content")
     if content and "tool_calls" in turn:

@@ -9,14 +9,16 @@ import json
 from typing import Self
 
 from foredraft.chat.formats.base import MarkedCalls
+from foredraft.chat.fragments import FragmentReader, JsonReader
 from foredraft.chat.grammar import Grammar
-from foredraft.chat.json_calls import JsonScanner, call_in_object, object_rule
+from foredraft.chat.json_calls import OBJECT_HEAD, JsonScanner, call_in_object, object_rule
 from foredraft.chat.parsing import Attempt, Call, Functions
 from foredraft.chat.tagged_calls import (
     FUNCTION_CLOSE,
     FUNCTION_OPEN,
     PARAMETER_CLOSE,
     PARAMETER_OPEN,
+    TagReader,
     TagScanner,
     call_in_tags,
 )
@@ -56,6 +58,9 @@ class _Attempt(Attempt):
     @property
     def is_read_again(self) -> bool:
         return self._tags is None
+
+    def readers(self, functions: Functions) -> list[FragmentReader]:
+        return [JsonReader(OBJECT_HEAD, functions), TagReader(functions)]
 
     def calls(self, body: str, functions: Functions) -> list[Call]:
         return [call_in_tags(body, functions) if self._tags else call_in_object(json.loads(body))]

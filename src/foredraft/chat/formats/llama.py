@@ -20,6 +20,8 @@ _NOT_A_CALL = r"/\s*[^\s{](?s:.*)/"
 
 
 class _Attempt(Attempt):
+    """It has no fragments: until the reply ends, more words may show it to be an answer."""
+
     opening = ""
 
     def takes(self, word: str) -> bool:

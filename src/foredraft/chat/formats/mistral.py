@@ -13,8 +13,9 @@ from typing import Self
 
 from foredraft.chat.formats.base import MarkedCalls
 from foredraft.chat.formats.think_tags import THINK_TAGS
+from foredraft.chat.fragments import FragmentReader, JsonReader
 from foredraft.chat.grammar import Grammar, literal
-from foredraft.chat.json_calls import JsonScanner, call_in_object, names_by_arguments, object_rule
+from foredraft.chat.json_calls import OBJECT_HEAD, JsonScanner, call_in_object, names_by_arguments, object_rule
 from foredraft.chat.parsing import Attempt, Call, Functions
 from foredraft.chat.thinking import Thought
 from foredraft.chat.tools import Message, Toolbox, surrounded
@@ -24,7 +25,9 @@ _THINK_OPEN, _THINK_CLOSE = "[THINK]", "[/THINK]"
 _THINK = Thought(opening=_THINK_OPEN, closing=_THINK_CLOSE, markers=(_THINK_OPEN, _THINK_CLOSE))
 _ID_LENGTH = 9
 _ID = f"[a-zA-Z0-9]{{{_ID_LENGTH}}}"
-_NAMED_CALL = re.compile(rf"([^\s\[{{]+)(?:{re.escape(_CALL_ID)}\w*)?(?:{re.escape(_ARGS)})?\s*(\{{.*)", re.DOTALL)
+_NAMING = rf"([^\s\[{{]+)(?:{re.escape(_CALL_ID)}\w*)?(?:{re.escape(_ARGS)})?\s*"
+_NAMED_CALL = re.compile(rf"{_NAMING}(\{{.*)", re.DOTALL)
+_NAMED_HEAD = re.compile(rf"\s*{_NAMING}\{{")
 
 
 class _Attempt(Attempt):
@@ -42,6 +45,9 @@ class _Attempt(Attempt):
 
     def may_end_before(self, word: str) -> bool:
         return self._json.closed
+
+    def readers(self, functions: Functions) -> list[FragmentReader]:
+        return [JsonReader(OBJECT_HEAD, functions), JsonReader(_NAMED_HEAD, functions)]
 
     def calls(self, body: str, functions: Functions) -> list[Call]:
         if named := _NAMED_CALL.match(body):

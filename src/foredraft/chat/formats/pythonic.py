@@ -7,11 +7,12 @@ clock()</function_calls>
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from foredraft.chat.formats.base import MarkedCalls
+from foredraft.chat.fragments import FragmentReader, JsonReader
 from foredraft.chat.grammar import Grammar, literal
 from foredraft.chat.parameters import Parameters, Schema, lengths
 from foredraft.chat.parsing import PYTHON_CONSTANTS, Attempt, Call, Functions
@@ -29,9 +30,21 @@ _PIECE = re.compile(
     rf"|(?P<word>{_NAME})\s*(?P<sign>[=(])?|(?P<end>\)\s*,?)",
     re.DOTALL,
 )
+_HEAD = re.compile(rf"\s*(?:\[\s*)?({_NAME})\s*\(")
 _ESCAPE = re.compile(r'\\x[0-9a-fA-F]{2}|\\.|"', re.DOTALL)
 _CHARACTER = r"""([^'\\]|\\['"\\nrt])"""  # between single quotes
 _NEEDS_NO_ESCAPE = r"/[^'\\]*/"
+
+
+class _Reader(JsonReader):
+    signs: ClassVar[Mapping[str, str]] = {**JsonReader.signs, "=": ":", ")": "}"}
+    quotes = ("'", '"')
+    constants = PYTHON_CONSTANTS
+    has_bare_keys = True
+    has_raw_lines = True
+
+    def unescaped(self, escape: str) -> str:
+        return str(json.loads(f'"{_ESCAPE.sub(_escape_in_json, escape)}"', strict=False))
 
 
 class _Attempt(Attempt):
@@ -48,6 +61,9 @@ class _Attempt(Attempt):
                 self._quote = "" if self._quote else character
             self._escaped = character == "\\" and not self._escaped
         return True
+
+    def readers(self, functions: Functions) -> list[FragmentReader]:
+        return [_Reader(_HEAD, functions)]
 
     def calls(self, body: str, functions: Functions) -> list[Call]:
         listed = body[1:-1] if body.startswith("[") and body.endswith("]") else body
@@ -158,7 +174,7 @@ def _arguments_rule(grammar: Grammar, parameters: Parameters, choice: Schema) ->
         key = " & ".join([f"/{_NAME}/", *(f"~{literal(member.key)}" for member in members)])
         head = grammar.terminal(f'({key}) "="')
         other = f"{head} {value}"
-    return grammar.separated(row, other, _comma(grammar), '")"')
+    return grammar.members(row, other, _comma(grammar), '")"')
 
 
 def _value_rule(grammar: Grammar, parameters: Parameters, schema: object) -> str | None:

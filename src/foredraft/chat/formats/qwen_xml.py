@@ -59,13 +59,14 @@ def _members_rule(grammar: Grammar, parameters: Parameters, choice: Schema) -> s
     for key, schema, required in members:
         value = _value_rule(grammar, parameters, schema)
         if value and re.fullmatch(NAME, key):
-            row.append(f"({opening(literal(key))} {value}){'' if required else '?'}")
+            row.append((f"{opening(literal(key))} {value}", required))
         elif required:
             raise OptionError(f"{key!r} cannot be written as a tag")
+    other = None
     if value := _value_rule(grammar, parameters, others):
         key = " & ".join([f"/{NAME}/", *(f"~{literal(member.key)}" for member in members)])
-        row.append(f"({opening(f'({key})')} {value})*")
-    return " ".join([*row, grammar.terminal(f"EDGE? {literal(FUNCTION_CLOSE)}")])
+        other = f"{opening(f'({key})')} {value}"
+    return grammar.members(row, other, "", grammar.terminal(f"EDGE? {literal(FUNCTION_CLOSE)}"))
 
 
 def _value_rule(grammar: Grammar, parameters: Parameters, schema: object) -> str | None:

@@ -38,15 +38,19 @@ class KeyCheck:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, scope["user"] = self._app, self._identify(scope)
         if scope["user"] is None and scope["path"] not in self._open_paths:
-            refusal = ApiError("send the API key as Authorization: Bearer KEY", None, 401, "invalid_api_key")
-            app = error_response(refusal)
+            refusal = ApiError(
+                "send the API key as Authorization: Bearer KEY, or as x-api-key", None, 401, "invalid_api_key"
+            )
+            app = error_response(refusal, scope)
         await app(scope, receive, send)
 
     def _identify(self, scope: Scope) -> Caller | None:
         if not self._callers:
             return Caller(scope["client"][0] if scope["client"] else "", _digest(b""), is_owner=True)
-        scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
-        return self._callers.get(_digest(key.strip())) if scheme.lower() == b"bearer" else None
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return next(filter(None, (self._callers.get(_digest(key.encode("latin-1").strip())) for key in keys)), None)
 
 
 def _digest(content: bytes) -> bytes:

@@ -13,7 +13,7 @@ _MARKS_PER_VALUE = 3  # its key and two brackets
 _QUOTE = ord('"')
 _OPENING = b"[{"
 _LONGEST_FIELD_BYTES = 256
-_TOKEN_FIELDS = ("prompt", "tokens")
+_TOKEN_FIELDS = ("prompt", "tokens", "context")
 
 
 class Census:

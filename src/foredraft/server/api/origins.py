@@ -31,7 +31,7 @@ class OriginCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), scope["server"][1])
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (error_response(refusal, scope) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers, own_port: int) -> ApiError | None:
         origin, host = headers.get("origin"), headers.get("host", "").lower()

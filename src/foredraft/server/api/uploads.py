@@ -119,7 +119,7 @@ class BodyReceiver:
             try:
                 await upload.receive(Request(scope, receive), self._config)
             except ApiError as error:
-                app = error_response(error)
+                app = error_response(error, scope)
             await app(scope, receive, send)
 
 

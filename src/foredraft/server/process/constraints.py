@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from foredraft.chat.formats.base import ChatFormat
+from foredraft.chat.grammar import Grammar
 from foredraft.chat.tools import Function, Toolbox, parameters_of
 from foredraft.core.errors import OptionError
 from foredraft.sampling.guide import Lexicon
@@ -41,9 +42,9 @@ class Constraints:
         ]
         with naming("tools"):
             with suppress(OptionError):
-                return self._compile(replace(toolbox, functions=functions), output)
+                return self._compile_calls(replace(toolbox, functions=functions), output)
             functions = [self._enforceable(function) for function in functions]
-            return self._compile(replace(toolbox, functions=functions), output)
+            return self._compile_calls(replace(toolbox, functions=functions), output)
 
     def past_header(self, matcher: LLMatcher, header: str) -> LLMatcher:
         """For a prompt that ends inside the answer's message, in a format with headers."""
@@ -79,9 +80,16 @@ class Constraints:
                 return _taking(function, {"type": "object"})
         return function
 
-    def _compile(self, toolbox: Toolbox | None, output: OutputFormat | None) -> LLMatcher:
+    def _compile(self, toolbox: Toolbox | None, output: OutputFormat | None, *, any_order: bool = False) -> LLMatcher:
         self._proceed()
-        return self._lexicon.compile(reply_grammar(self._form, toolbox, output, self._lexicon.marker_tokens))
+        grammar = Grammar(self._lexicon.marker_tokens, any_order=any_order)
+        return self._lexicon.compile(reply_grammar(grammar, self._form, toolbox, output))
+
+    def _compile_calls(self, toolbox: Toolbox, output: OutputFormat | None) -> LLMatcher:
+        """Arguments in any order take a larger grammar, and a value for each that can be written."""
+        with suppress(OptionError):
+            return self._compile(toolbox, output, any_order=True)
+        return self._compile(toolbox, output)
 
 
 def _taking(function: Function, parameters: Mapping[str, Any]) -> Function:

@@ -1,7 +1,6 @@
 """From an output format and a choice of tools to one grammar, in the model's chat format."""
 
 import json
-from collections.abc import Mapping
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
@@ -14,13 +13,12 @@ from foredraft.server.process.traffic import OutputFormat
 
 
 def reply_grammar(
-    form: ChatFormat | None, toolbox: Toolbox | None, output: OutputFormat | None, marker_tokens: Mapping[str, int]
+    grammar: Grammar, form: ChatFormat | None, toolbox: Toolbox | None, output: OutputFormat | None
 ) -> str:
     """Unless a call is required, the reply may be an answer instead: free text, or in the `output` format.
 
     The continuation of a raw prompt has no `form`.
     """
-    grammar = Grammar(marker_tokens)
     answer = _answer(grammar, output) if output else None
     return grammar.text(form.reply_rule(grammar, toolbox, answer) if form else answer or "TEXT")
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.server.errors import ApiError
 from foredraft.server.metrics import Metrics
 from foredraft.server.process.child import Channel, EngineDiedError
-from foredraft.server.process.traffic import Event, Generate, Output, Ready, Task
+from foredraft.server.process.traffic import Event, Generate, Ready, Task
 from foredraft.server.replicas.routing import Router
 
 _log = logging.getLogger(__name__)
@@ -33,12 +33,6 @@ class Job:
         if isinstance(event := await self.events.get(), ApiError):
             raise ApiError(event.message, event.param, event.status, event.code)  # several jobs may share the original
         return event
-
-    async def outputs(self, num_choices: int) -> AsyncIterator[Output]:
-        while num_choices:
-            output: Output = await self.next()
-            num_choices -= output.finish_reason is not None
-            yield output
 
     def close(self, reason: ApiError = _CLIENT_LEFT) -> None:
         """Frees what the engine holds for it. Whoever still waits for its events gets the reason."""

@@ -68,6 +68,10 @@ class EngineLoop:
                 drafter=loaded.drafter_name,
                 draft_tokens="auto" if limits.planned and engine.drafters else limits.draft_tokens,
                 sampling_defaults=engine.tokenizer.sampling_defaults,
+                family=engine.target.spec.architecture.model_type,
+                weight_bytes=engine.target.weight_bytes,
+                sees=engine.target.vision is not None,
+                thinks=engine.tokenizer.template.can_think,
             )
         )
 

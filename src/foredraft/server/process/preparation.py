@@ -3,7 +3,7 @@
 import logging
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 
@@ -68,7 +68,9 @@ class Preparer:
         chat = task.prompts if isinstance(task.prompts, Chat) else None
         params = task.params
         self._check(task)
-        prompts = [self._encode_chat(chat, proceed)] if chat else self._encode_raw(task, proceed)
+        prompts = (
+            [self._after(task.context, self._encode_chat(chat, proceed))] if chat else self._encode_raw(task, proceed)
+        )
         with naming("prediction"):
             prediction = tokenize(self._engine, task.prediction or "", templated=True)
             if len(prediction) > (most := self._engine.limits.max_model_len):
@@ -124,6 +126,12 @@ class Preparer:
                 self._engine.limits.check_prompt_length(len(prompt))
                 encoded.append(encode_raw(self._engine, prompt))
         return encoded
+
+    def _after(self, context: Sequence[int], prompt: EncodedPrompt) -> EncodedPrompt:
+        if not context:
+            return prompt
+        with naming("context"):
+            return replace(prompt, tokens=encode_raw(self._engine, [*context, *prompt.tokens]).tokens)
 
     def _echoed(self, task: Generate) -> list[str]:
         if not task.echo or isinstance(task.prompts, Chat):

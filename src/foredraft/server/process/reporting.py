@@ -38,6 +38,7 @@ class Reporter:
             cached_tokens=min(reply.cached_tokens, request.num_prompt_tokens),
             reasoning_tokens=reply.rules.guide.num_thinking_tokens if reply.rules.guide else 0,
             finish_reason=reply.finish_reason,
+            stop=reply.text.stop,
         )
 
     def _scored(self, tokens: Sequence[int], logprobs: Sequence[Logprobs]) -> list[Scored]:

@@ -38,10 +38,12 @@ class Generate:
     n: int = 1
     num_logprobs: int | None = None
     echo: bool = False
+    only_scores: bool = False  # its one token is no part of the reply
     add_special_tokens: bool = True
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None
     prediction: str | None = None
+    context: Sequence[int] = ()  # tokens that go before a conversation's
     cache_salt: bytes = b""  # nothing that is cached is shared between two salts
     client: str = ""  # whose share of the seats it takes
 
@@ -72,6 +74,10 @@ class Ready:
     drafter: str | None
     draft_tokens: int | str
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    family: str = ""
+    weight_bytes: int = 0
+    sees: bool = False
+    thinks: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +130,7 @@ class Output:
     cached_tokens: int
     reasoning_tokens: int
     finish_reason: FinishReason | None
+    stop: str | None = None  # the stop string that ended it
 
 
 Event = Accepted | Output | ApiError | list[int] | str

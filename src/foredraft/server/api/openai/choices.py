@@ -1,48 +1,53 @@
 """One choice of a response in OpenAI's shapes. A whole choice is the sum of its chunks, so the two cannot differ."""
 
 import codecs
-import uuid
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from foredraft.chat.parsing import Call, Parser
-from foredraft.server.process.traffic import Output, Scored
+from foredraft.server.api.answers import Json
+from foredraft.server.api.events import Arguments, CallBegun, Ended, Progress, Text, logprob_entry
+from foredraft.server.process.traffic import Scored
 
-Json = dict[str, Any]
+_FINISH_REASONS = {"end": "stop", "stop": "stop", "calls": "tool_calls", "limit": "length", "context": "length"}
 
 
 class Choice(Protocol):
-    def add(self, output: Output) -> Json:
+    def add(self, progress: Progress) -> Json:
         """Its chunk."""
 
     def whole(self) -> Json: ...
 
 
 class ChatChoice:
-    def __init__(self, parser: Parser, with_logprobs: bool, with_reasoning: bool = True) -> None:
-        self._parser = parser
+    def __init__(self, with_logprobs: bool, with_reasoning: bool = True) -> None:
         self._with_reasoning = with_reasoning
         self._texts = {"content": list[str](), "reasoning": list[str]()}
-        self._calls: list[Json] = []
+        self._calls: list[tuple[CallBegun, list[str]]] = []  # with the pieces of their arguments
         self._logprobs: list[Json] | None = [] if with_logprobs else None
         self._finish_reason: str | None = None
         self._begun = False
 
-    def add(self, output: Output) -> Json:
-        num_sent, calls = {kind: len(parts) for kind, parts in self._texts.items()}, []
-        for part in self._parser.feed(output.text, last=output.finish_reason is not None):
-            if isinstance(part, Call):
-                self._calls.append(
-                    {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": part._asdict()}
-                )
-                calls.append({"index": len(self._calls) - 1} | self._calls[-1])
-            elif self._with_reasoning or part.kind != "reasoning":
-                self._texts[part.kind].append(part.text)
+    def add(self, progress: Progress) -> Json:
+        num_sent = {kind: len(parts) for kind, parts in self._texts.items()}
+        calls: dict[int, Json] = {}  # by index
+        for event in progress.events:
+            match event:
+                case Text(kind, text) if self._with_reasoning or kind != "reasoning":
+                    self._texts[kind].append(text)
+                case CallBegun():
+                    calls[len(self._calls)] = _call(event, "")
+                    self._calls.append((event, []))
+                case Arguments(text):
+                    self._calls[-1][1].append(text)
+                    call = calls.setdefault(len(self._calls) - 1, {"function": {"arguments": ""}})
+                    call["function"]["arguments"] += text
+                case Ended(cause):
+                    self._finish_reason = _FINISH_REASONS[cause]
         texts = {kind: "".join(parts[num_sent[kind] :]) for kind, parts in self._texts.items()}
-        delta = ({} if self._begun else {"role": "assistant"}) | _message(texts, calls)
+        delta = _message(texts, [{"index": index} | call for index, call in calls.items()])
+        delta = ({} if self._begun else {"role": "assistant"}) | delta
         self._begun = True
-        self._finish_reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
-        entries = [_entry(scored) | {"top_logprobs": list(map(_entry, scored.best))} for scored in output.logprobs]
+        entries = list(map(logprob_entry, progress.output.logprobs))
         if self._logprobs is not None:
             self._logprobs += entries
         return {"delta": delta} | self._ending(entries)
@@ -50,7 +55,8 @@ class ChatChoice:
     def whole(self) -> Json:
         message: Json = {"role": "assistant", "content": None if self._calls else "", "refusal": None}
         texts = {kind: "".join(parts) for kind, parts in self._texts.items()}
-        return {"message": message | _message(texts, self._calls)} | self._ending(self._logprobs)
+        calls = [_call(begun, "".join(pieces)) for begun, pieces in self._calls]
+        return {"message": message | _message(texts, calls)} | self._ending(self._logprobs)
 
     def _ending(self, entries: list[Json] | None) -> Json:
         logprobs = None if self._logprobs is None else {"content": entries, "refusal": None}
@@ -63,8 +69,8 @@ def _message(texts: dict[str, str], calls: list[Json]) -> Json:
     return {key: value for key, value in fields.items() if value}
 
 
-def _entry(scored: Scored) -> Json:
-    return {"token": scored.token.decode(errors="replace"), "logprob": scored.logprob, "bytes": list(scored.token)}
+def _call(begun: CallBegun, arguments: str) -> Json:
+    return {"id": begun.id, "type": "function", "function": {"name": begun.name, "arguments": arguments}}
 
 
 class TextChoice:
@@ -78,7 +84,8 @@ class TextChoice:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._offset = 0
 
-    def add(self, output: Output) -> Json:
+    def add(self, progress: Progress) -> Json:
+        output = progress.output
         text, self._unsent = self._unsent + output.text, ""
         self._texts.append(text)
         self._finish_reason = output.finish_reason

@@ -1,41 +1,33 @@
-"""Request bodies: OpenAI's, with the fields that vLLM, llama.cpp and OpenRouter add.
+"""Request bodies: OpenAI's, with the fields that vLLM, llama.cpp and OpenRouter add."""
 
-A field that is not here is refused, and null is no value.
-"""
+# ruff: noqa: RUF012  # pydantic copies a default for each body
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
-_Item = TypeVar("_Item")
-Items = Annotated[list[_Item], Field(fail_fast=True)]  # or each of many faulty items would make its own error
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-Positive = Annotated[int, Field(ge=1, lt=2**31)]
+from foredraft.server.api.fields import (
+    Addressed,
+    Body,
+    Count,
+    Echoed,
+    FunctionName,
+    Items,
+    Object,
+    Penalty,
+    Positive,
+    Probability,
+    Seed,
+    Temperature,
+    TokenIds,
+    TopK,
+)
+
 Unlimited = Literal[-1]  # llama.cpp's way to name no limit
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-TokenIds = Items[Count]
-Object = dict[str, Any]
 Schema = Annotated[
     Object, BeforeValidator(lambda value: from_json(value, allow_inf_nan=False) if isinstance(value, str) else value)
 ]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
-
-
-class Echoed(Body):
-    """Clients send our replies back whole, with fields that mean nothing in a request."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class TextPart(Body):
@@ -97,7 +89,7 @@ class Message(Body):
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    name: FunctionName
     description: str | None = None
     parameters: Object | None = None
     strict: bool | None = None
@@ -109,7 +101,7 @@ class Tool(Body):
     cache_control: Object = {}
 
 
-class FunctionName(Echoed):
+class NamedFunction(Echoed):
     """Some clients give the whole function."""
 
     name: str
@@ -117,7 +109,7 @@ class FunctionName(Echoed):
 
 class NamedTool(Body):
     type: Literal["function"]
-    function: FunctionName
+    function: NamedFunction
 
 
 class AllowedTools(Body):
@@ -169,16 +161,12 @@ class StreamOptions(Body):
     include_drafts: bool = False
 
 
-class Addressed(Body):
-    model: str | None = None
-
-
 class Sampling(Addressed):
-    temperature: float | None = Field(default=None, ge=0)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    seed: Seed | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(default=None, gt=0)

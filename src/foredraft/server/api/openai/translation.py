@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from foredraft.chat.tools import Toolbox
-from foredraft.core.config import flag
 from foredraft.core.request import SamplingParams
+from foredraft.server.api import tasks
 from foredraft.server.api.openai import schema
 from foredraft.server.errors import ApiError
 from foredraft.server.process.traffic import Chat, Generate, OutputFormat, Tokenize
@@ -15,7 +15,6 @@ from foredraft.server.settings import ServerConfig
 
 _COPIED = {"temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "stop_token_ids", "ignore_eos", "speculate"}
 _COPIED |= {"presence_penalty", "frequency_penalty"}
-_ANY_OBJECT = {"type": "object"}
 _COMPLETION_TOKENS = 16
 _NO_LIMIT = -1
 
@@ -25,7 +24,7 @@ _Value = TypeVar("_Value")
 def chat_task(body: schema.ChatRequest, config: ServerConfig) -> Generate:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("it needs logprobs to be true", "top_logprobs")
-    _check_limit("top_logprobs", body.top_logprobs or 0, config, "max_logprobs")
+    tasks.check_limit("top_logprobs", body.top_logprobs or 0, config, "max_logprobs")
     reasoning = body.reasoning
     effort = _one_of({"reasoning_effort": body.reasoning_effort, "reasoning.effort": reasoning.effort})
     switch = _one_of({"enable_thinking": body.enable_thinking, "reasoning.enabled": reasoning.enabled})
@@ -46,8 +45,8 @@ def chat_task(body: schema.ChatRequest, config: ServerConfig) -> Generate:
 def completion_task(body: schema.CompletionRequest, config: ServerConfig) -> Generate:
     several = isinstance(body.prompt, list) and bool(body.prompt) and not isinstance(body.prompt[0], int)
     prompts: Any = body.prompt if several else [body.prompt]
-    _check_limit("prompt", len(prompts), config, "max_prompts")
-    _check_limit("logprobs", body.logprobs or 0, config, "max_logprobs")
+    tasks.check_limit("prompt", len(prompts), config, "max_prompts")
+    tasks.check_limit("logprobs", body.logprobs or 0, config, "max_logprobs")
     if body.best_of not in (None, body.n):
         raise ApiError("only the value of n is supported", "best_of")
     max_tokens = _one_of({"max_tokens": body.max_tokens, "n_predict": body.n_predict})
@@ -58,6 +57,7 @@ def completion_task(body: schema.CompletionRequest, config: ServerConfig) -> Gen
         prompts=prompts,
         num_logprobs=body.logprobs,
         echo=body.echo,
+        only_scores=body.max_tokens == 0,
         add_special_tokens=body.add_special_tokens,
     )
 
@@ -71,7 +71,7 @@ def tokenize_task(body: schema.TokenizeRequest) -> Tokenize:
         raise ApiError("give either a prompt or messages", "prompt")
     if body.add_special_tokens:
         raise ApiError("a chat template writes its own special tokens; leave it out", "add_special_tokens")
-    toolbox = Toolbox(functions=_functions(body)) if body.tools else None
+    toolbox = tasks.toolbox(_functions(body))
     return Tokenize(_chat(body, body.messages, toolbox, body.reasoning_effort, body.enable_thinking), False)
 
 
@@ -85,7 +85,7 @@ def _one_of(values: dict[str, _Value | None]) -> _Value | None:
 
 
 def _task(body: schema.Sampling, config: ServerConfig, max_tokens: int | None, **fields: Any) -> Generate:
-    _check_limit("n", body.n, config, "max_n")
+    tasks.check_limit("n", body.n, config, "max_n")
     if body.stream_options and not body.stream:
         raise ApiError("it needs stream to be true", "stream_options")
     if body.prediction and not body.speculate:
@@ -105,39 +105,30 @@ def _task(body: schema.Sampling, config: ServerConfig, max_tokens: int | None, *
 
 def _params(body: schema.Sampling, config: ServerConfig, max_tokens: int | None) -> SamplingParams:
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    _check_limit("stop", len(stops), config, "max_stops")
-    _check_limit("stop", max(map(len, stops), default=0), config, "max_stop_length")
-    if not all(stops):
-        raise ApiError("a stop string cannot be empty", "stop")
     if max_tokens is not None and body.min_tokens > max_tokens:
         raise ApiError(f"it is above max_tokens, {max_tokens}", "min_tokens")
     if not all(re.fullmatch(r"[0-9]{1,10}", token) for token in body.logit_bias):
         raise ApiError("its keys must be token ids", "logit_bias")
     biases = {int(token): bias for token, bias in body.logit_bias.items()}
-    copied = {**config.sampling, **body.model_dump(include=_COPIED, exclude_none=True)}
+    copied = body.model_dump(include=_COPIED)
     if penalty := _one_of({"repetition_penalty": body.repetition_penalty, "repeat_penalty": body.repeat_penalty}):
         copied["repetition_penalty"] = penalty
-    if body.top_p == 0:
-        copied |= {"top_p": 1, "top_k": 1}
     # A request for no tokens, which scores its prompt, runs as one for a single token.
-    return SamplingParams(max_tokens=1 if max_tokens == 0 else max_tokens, stop=stops, logit_bias=biases, **copied)
-
-
-def _check_limit(param: str, value: int, config: ServerConfig, option: str) -> None:
-    if value > (limit := getattr(config, option)):
-        raise ApiError(f"{value} is over the limit of {limit} ({flag(option)})", param)
+    return tasks.sampling_params(
+        config, stops, max_tokens=1 if max_tokens == 0 else max_tokens, logit_bias=biases, **copied
+    )
 
 
 def _output_format(body: schema.Sampling) -> OutputFormat | None:
     wanted, structured = body.response_format, body.structured_outputs or schema.StructuredOutputs()
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError("it goes with the type json_schema, and with no other", "response_format.json_schema")
-    described = wanted.json_schema.schema_ if wanted and wanted.json_schema else _ANY_OBJECT
+    described = wanted.json_schema.schema_ if wanted and wanted.json_schema else tasks.ANY_OBJECT
     lenient = bool(wanted and wanted.json_schema and not wanted.json_schema.strict)
     candidates = [
         OutputFormat("response_format", "json", described if wanted and wanted.type != "text" else None, lenient),
         OutputFormat("structured_outputs.json", "json", structured.json_),
-        OutputFormat("structured_outputs.json_object", "json", _ANY_OBJECT if structured.json_object else None),
+        OutputFormat("structured_outputs.json_object", "json", tasks.ANY_OBJECT if structured.json_object else None),
         OutputFormat("structured_outputs.regex", "regex", structured.regex),
         OutputFormat("structured_outputs.choice", "choice", structured.choice),
         OutputFormat("guided_json", "json", body.guided_json),
@@ -155,10 +146,7 @@ def _output_format(body: schema.Sampling) -> OutputFormat | None:
 
 
 def _functions(body: schema.Templating) -> list[dict[str, Any]]:
-    functions = [tool.function.model_dump(exclude_unset=True) for tool in body.tools]
-    if len({function["name"] for function in functions}) < len(functions):
-        raise ApiError("two functions have the same name", "tools")
-    return functions
+    return [tasks.function(**tool.function.model_dump()) for tool in body.tools]
 
 
 def _toolbox(body: schema.ChatRequest) -> Toolbox | None:
@@ -172,13 +160,7 @@ def _toolbox(body: schema.ChatRequest) -> Toolbox | None:
             mode, allowed = subset.mode, {tool.function.name for tool in subset.tools}
         case str(mode):
             allowed = None
-    names = {function["name"] for function in functions}
-    callable_names = names if allowed is None else allowed
-    if callable_names - names or (mode == "required" and not callable_names):
-        raise ApiError("it asks for a function that is not among the tools", "tool_choice")
-    if mode == "none" or not callable_names:
-        return None
-    return Toolbox(functions=functions, required=mode == "required", allowed=allowed, parallel=parallel)
+    return tasks.toolbox(functions, mode, allowed, parallel=parallel)
 
 
 def _chat(

@@ -1,0 +1,67 @@
+"""A generation as every API sees it: a stream of events, and its usage."""
+
+import time
+from dataclasses import replace
+
+from foredraft.chat.parsing import Parser
+from foredraft.server.api.events import Narrator, Progress, Usage
+from foredraft.server.metrics import Metrics
+from foredraft.server.process.link import Job
+from foredraft.server.process.traffic import Accepted, Chat, Generate, Output
+
+
+class Generation:
+    def __init__(
+        self, task: Generate, job: Job, accepted: Accepted, metrics: Metrics, started: float, *, whole_calls: bool
+    ) -> None:
+        """`whole_calls` is for an API that has no place for a part of one."""
+        self.task = task
+        self.accepted = accepted
+        self.started = started
+        self.usage = Usage(prompt=sum(map(len, accepted.prompt_tokens)))
+        self.token_ids: list[list[int]] = [[] for _ in range(task.num_choices)]
+        self._job = job
+        self._metrics = metrics
+        self._narrators = [Narrator(self._parser(whole_calls), task.params.max_tokens) for _ in self.token_ids]
+        self._num_open = task.num_choices
+
+    @property
+    def is_over(self) -> bool:
+        return not self._num_open
+
+    async def next(self) -> Progress:
+        """It loses nothing if it is cancelled."""
+        output: Output = await self._job.next()
+        if self.task.only_scores:
+            output = replace(output, text="", token_ids=[], logprobs=[], finish_reason="length")
+        self._num_open -= output.finish_reason is not None
+        self._count(output)
+        self.token_ids[output.index] += output.token_ids
+        return Progress(self._narrators[output.index].events(output), output)
+
+    def _parser(self, whole_calls: bool) -> Parser | None:
+        chat, form = self.task.prompts, self.accepted.format
+        if not isinstance(chat, Chat):
+            return None
+        thinking = self.accepted.thinking
+        return form.parser(thinking, chat.toolbox, continued=chat.continue_final_message, fragments=not whole_calls)
+
+    def _count(self, output: Output) -> None:
+        usage, metrics, step, seconds = self.usage, self._metrics, output.step, time.monotonic() - self.started
+        if not self.token_ids[output.index]:
+            metrics.first_token.observe(seconds)
+            if output.index % self.task.n == 0:  # a prompt counts once for all of its choices
+                usage.cached += output.cached_tokens
+                metrics.cached_tokens.inc(output.cached_tokens)
+                metrics.prompt_tokens.inc(len(self.accepted.prompt_tokens[output.index // self.task.n]))
+        usage.drafted += step.num_drafted
+        usage.accepted += step.num_accepted
+        usage.predicted += step.num_predicted
+        usage.predicted_accepted += step.num_predicted_accepted
+        usage.completion += len(output.token_ids)
+        metrics.generated_tokens.inc(len(output.token_ids))
+        metrics.record_step(step, len(output.token_ids))
+        if output.finish_reason:
+            usage.reasoning += output.reasoning_tokens
+            metrics.finished.labels(output.finish_reason).inc()
+            metrics.latency.observe(seconds)
