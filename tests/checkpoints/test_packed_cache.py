@@ -209,7 +209,7 @@ def test_of_two_loads_at_once_one_writes(model, monkeypatch):
     monkeypatch.setattr(PackedWriter, "finish", lambda self: meanwhile.append(target(model)) or finish(self))
     first = target(model)
     (second,) = meanwhile
-    assert (first.is_cached, second.is_cached, len(copies())) == (True, False, 1)
+    assert (bool(first.cached_as), bool(second.cached_as), len(copies())) == (True, False, 1)
     assert torch.equal(logits_of(first), logits_of(second))
 
 

@@ -38,7 +38,7 @@ _PLAIN_SHARE = 1 / 4  # of the limit, for weights that are only rearranged: they
 _SPARE_DISK_BYTES = 10 * 10**9  # or a tenth of a smaller disk
 _HASHED_BYTES = 64 << 20
 _FILE = "packed"
-_DECIDING_ROOMS = ("checkpoints", "drafters", "layers", "models", "ops", "target")
+_DECIDING_ROOMS = ("cache", "checkpoints", "drafters", "layers", "models", "ops", "target")
 
 
 class PackedCache:
@@ -53,7 +53,7 @@ class PackedCache:
         recipe: object = None,
     ) -> None:
         """`formats` are those that the tensors of `shapes` are kept in. `recipe` is all else that decides the bytes."""
-        self.has_weights = False  # from the start of `packing` if they were kept before, and otherwise from its end
+        self.kept_as: str | None = None  # the entry's digest: from `packing`'s start if it was there, or else its end
         self._weights = weights
         self._group = group
         self._layout = _layout(ops)
@@ -107,7 +107,7 @@ class PackedCache:
             with suppress(OSError):
                 file = PackedFile(entry.path / _FILE, resident=self._layout is not None)
                 stack.callback(file.close)
-                self.has_weights = True
+                self.kept_as = entry.path.name
                 return _Recalling(entry, file)
         writer = stack.enter_context(self._writing(entry, before))
         return _Keeping(entry, writer) if writer else UNCACHED
@@ -135,7 +135,7 @@ class PackedCache:
                 if stamps(self._weights.files) != before:
                     raise OSError("the model's files changed while they were read")
                 writer.finish()
-        self.has_weights = True
+        self.kept_as = entry.path.name
 
     def _place(self) -> str:
         """Marks the entries that new weights in these files, or a new version of ours, make useless.

@@ -52,6 +52,7 @@ def generate(
         with importing_engine():
             from foredraft.cli.answering import Answering
             from foredraft.engine.loading import load
+            from foredraft.engine.opening import keeping_opening
 
         engine = load(config).engine()
         if may_have_document:
@@ -61,7 +62,8 @@ def generate(
             for question in questions or [Prompt.of_text(0, text)]
         ]
         answering = Answering(engine, questions, params, raw=raw, as_json=as_json, headed=bool(prompts))
-    answering.run()
+    with keeping_opening(engine, config):
+        answering.run()
     document.refuse_if_late()
 
 

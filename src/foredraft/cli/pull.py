@@ -12,12 +12,14 @@ def pull(options: EngineOptions, name: ModelArgument = None) -> None:
 
         from foredraft.core.memory import format_bytes
         from foredraft.engine.loading import load
+        from foredraft.engine.opening import prepare_opening
 
         loaded = load(config)
         target = loaded.target
         if target.vision:  # otherwise the image processor's settings are fetched for the first image
             target.vision.lay_out(PIL.Image.new("RGB", _TRIAL_IMAGE_SIZE), "", None)
+        prepare_opening(loaded.engine(), config)
     target.group.close()
-    source = "come from the cache" if target.is_cached else "come from its own files"
+    source = "come from the cache" if target.cached_as else "come from its own files"
     drafting = f", and drafts with {loaded.drafter_name}" if loaded.drafter_name else ""
     terminal.write(f"{config.model} is ready{drafting}. Its {format_bytes(target.weight_bytes)} of weights {source}.\n")

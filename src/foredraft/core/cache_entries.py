@@ -32,6 +32,7 @@ _DIGEST = re.compile(rf"[0-9a-f]{{{_DIGEST_LENGTH}}}")
 class Kind(Enum):
     WEIGHTS = "weights"
     TOKENIZER = "tokenizers"
+    OPENING = "openings"
     ANSWER = "answers"
     DRAFTER = "drafters"
     TABLE = "tables"

@@ -48,7 +48,7 @@ def loading(name: str, ops: Ops, weights: Weights, shapes: Shapes, precision: st
     require_memory(name, shapes, formats, ops.device)
     cache = PackedCache(ops, weights, shapes, formats, recipe=str(chosen.format))
     with cache.packing() as packing:
-        if not cache.has_weights:
+        if not cache.kept_as:
             weights.check_finite(shapes)
         yield Loader(ops, weights, chosen, packing=packing)
 

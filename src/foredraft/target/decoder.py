@@ -88,7 +88,7 @@ class Target(Mirrored):
             self.head = load.updated_table(HEAD, self.head)
             self.stack = spec.build(load)
         weights.release()
-        self.is_cached = cache.has_weights
+        self.cached_as = cache.kept_as
         self.cache_shape = load.outline.cache_shape(self.format)  # of one rank
         self._rotaries = tuple(load.outline.rotaries)
         self._masks = tuple(load.outline.masks)
