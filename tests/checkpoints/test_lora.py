@@ -1,7 +1,9 @@
 """LoRA adapters, against PEFT."""
 
+import hashlib
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +12,14 @@ from safetensors.torch import load_file, save_file
 from foredraft import LLM, ForedraftError
 from foredraft.checkpoints import packed_cache
 from foredraft.cli.options import TargetOptions
+from foredraft.core.config import EngineConfig
+from foredraft.engine.loading import load
 from foredraft.engine.prompts import encode_conversation
 from foredraft.ops.formats import Format
 from tests.support import dense, tiny, vision
 from tests.support.adapters import edit_settings, loaded_with, logits_of, our_logits, relative_error, trained
 from tests.support.architectures import check_bit_identity, check_drafting, check_logits, check_ranks
-from tests.support.engines import engine_with, greedy, logits_in_chunks
+from tests.support.engines import complete, engine_with, greedy, logits_in_chunks
 from tests.support.gguf_files import ROUND_SIZES, Contents
 from tests.support.gguf_models import converted, in_pairs
 
@@ -126,6 +130,34 @@ def test_added_tokens_come_with_its_tokenizer_and_settings(settings, tmp_path):
     torch.testing.assert_close(our_logits(loaded, tokens), logits_of(reference, tokens), rtol=0, atol=3e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method", ["dspark", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("dflash2", "eagle3"))]
+)
+def test_added_tokens_leave_a_drafters_guesses_as_they_were(method, tiny_llama, tiny_family, tmp_path):
+    """The adapter changes nothing but the vocabulary, whose new token is never the best."""
+    model = tiny.target()
+    model.resize_token_embeddings(tiny.VOCAB_SIZE + 1, mean_resizing=False)
+    model.lm_head.weight.data[-1] = 0
+    trained(model, tmp_path, tiny_llama, lora_alpha=0)
+    guesses = []
+    for name in (tiny_llama, tmp_path):
+        loaded = load(EngineConfig(model=name, drafter=tiny_family[method], draft_tokens=3, draft_weights="fp32"))
+        (drafter,) = loaded.drafters
+        drafter.propose = partial(_noting, drafter.propose, drafts := [])
+        complete(loaded.engine(), [[1, 2, 3]], greedy(6, ignore_eos=True))
+        guesses.append(drafts)
+    assert guesses[0] == guesses[1] != []
+    (reply,) = complete(loaded.engine(), [[1, tiny.VOCAB_SIZE]], greedy(3, logit_bias={tiny.VOCAB_SIZE: 100}))
+    assert reply.token_ids == [tiny.VOCAB_SIZE] * 3
+
+
+def _noting(propose, drafts, *arguments):
+    found = propose(*arguments)
+    drafts += [draft.tokens for draft in found]
+    return found
+
+
 def test_a_template_alone_goes_before_the_bases(copied):
     (copied / "chat_template.jinja").write_text("\ufeff{{ messages[0].content }}!")
     loaded = loaded_with(copied)
@@ -135,8 +167,8 @@ def test_a_template_alone_goes_before_the_bases(copied):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["smolvlm", pytest.param("qwen2_5_vl", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("model_type", ["smolvlm", "qwen2_5_vl"])
 @torch.no_grad()
 def test_a_vision_tower_is_adapted_too(model_type, tmp_path):
     base = vision.save(tmp_path / "base", model := vision.model(model_type))
@@ -214,6 +246,21 @@ def test_on_a_gguf_in_either_form(tmp_path):
         assert loaded.target.formats["model.layers.0.self_attn.q_proj.weight"] is loaded_with(quantised).target.format
         assert relative_error(our_logits(loaded), logits_of(reference)) < 0.1
         assert torch.equal(our_logits(loaded, chunk=1), our_logits(loaded))
+
+
+def test_the_layer_of_an_ollama_model(plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    layers = []
+    for kind, contents in {"model": converted(tiny.target(**ROUND_SIZES)), "adapter": as_gguf(plain[1])}.items():
+        path = contents.write(tmp_path / "blobs" / kind)
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        path.rename(path.with_name(f"sha256-{digest}"))
+        layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
+    (folder := tmp_path / "manifests/registry.ollama.ai/library/tuned").mkdir(parents=True)
+    (folder / "tiny").write_text(json.dumps({"layers": layers}))
+    torch.testing.assert_close(our_logits(loaded_with("tuned:tiny")), logits_of(plain[2]), rtol=0, atol=3e-4)
+    with pytest.raises(ForedraftError, match="only one can be applied"):
+        LLM("tuned:tiny", lora=plain[1])
 
 
 def test_a_gguf_whose_rows_and_columns_the_converter_reordered(tmp_path):

@@ -50,6 +50,23 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Resized(Entry):
+    """A table without its last rows, or with the last one repeated."""
+
+    whole: Entry
+
+    @classmethod
+    def of(cls, whole: Entry, num_rows: int) -> "Resized":
+        return cls(whole.file, whole.stored_name, whole.kind, (num_rows, *whole.shape[1:]), whole.format, whole)
+
+    def read(self) -> Tensor:
+        return self._as_stored().floats()
+
+    def _as_stored(self) -> Weight:
+        return self.whole.weight(False).rows(torch.arange(self.shape[0]).clamp(max=self.whole.shape[0] - 1))
+
+
+@dataclass(frozen=True)
 class Fp8Entry(Entry):
     scales: Entry
     block: tuple[int, int]

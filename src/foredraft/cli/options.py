@@ -25,7 +25,9 @@ from foredraft.core.request import DEFAULT_MAX_TOKENS, GREEDY_BY_DEFAULT, Sampli
 
 @dataclass
 class TargetOptions:
-    model: Annotated[str, Option(help="A hub id or a folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Option(help="A hub id, a folder, a GGUF file, REPO:Q4_K_M or an Ollama model.")] = (
+        DEFAULT_MODEL
+    )
     lora: Annotated[
         list[str] | None, Option(help="A LoRA adapter for the model: a PEFT folder, a hub id or a GGUF.")
     ] = None
@@ -59,10 +61,9 @@ class TargetOptions:
             variables = None if self.chat_template_kwargs is None else json.loads(self.chat_template_kwargs)
         except (ValueError, RecursionError) as error:
             raise OptionError(f"--chat-template-kwargs must be a JSON object, in single quotes ({error})") from None
-        lora, *others = self.lora or [None]
-        if others:
+        if len(self.lora or ()) > 1:
             raise OptionError("--lora takes one adapter; combine several with PEFT's add_weighted_adapter()")
-        return asdict(self) | {"chat_template_kwargs": variables, "lora": lora}
+        return asdict(self) | {"chat_template_kwargs": variables, "lora": self.lora[0] if self.lora else None}
 
 
 @dataclass

@@ -18,6 +18,7 @@ from foredraft.target.spec import TargetSpec
 _UNSUPPORTED_KEYS = ("attention_sink_bias", "attention_value_scale", "backbone_rotary_base")
 _MULTI_AXIS_KEYS = ("mrope_section", "mrope_interleaved")
 _SPECULATORS_VOCAB_SIZE = 32000
+_MOST_OTHER_TOKENS = 0.01  # of a vocabulary: an adapter adds a few at its end, and a converter drops the padding there
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,8 @@ class FeatureSpec:
     taps: tuple[int, ...]
     other_taps: tuple[int, ...] | None  # what its config may mean instead, which only a measurement can tell
     feature_size: int  # of all taps together
-    vocab_size: int
+    vocab_size: int  # the target's
+    stored_vocab_size: int  # of its own tables
     draft_vocab_size: int
 
     @property
@@ -77,6 +79,9 @@ def shared_fields(
     taps, *other_readings = _readings_of_taps(config, target, tuple(default_taps))
     default_size = _SPECULATORS_VOCAB_SIZE if config.speculators else target.vocab_size
     draft_vocab_size = configs.positive("draft_vocab_size", keys.get("draft_vocab_size", default_size))
+    stored_vocab_size = _stored_vocab_size(config, target)
+    if draft_vocab_size == stored_vocab_size:
+        draft_vocab_size = target.vocab_size
     if draft_vocab_size > target.vocab_size:
         raise misfit(target, f"its draft_vocab_size is above the target's {target.vocab_size} tokens", config.record)
     return {
@@ -86,6 +91,7 @@ def shared_fields(
         "other_taps": next(iter(other_readings), None),
         "feature_size": len(taps) * target.hidden_size,
         "vocab_size": target.vocab_size,
+        "stored_vocab_size": stored_vocab_size,
         "draft_vocab_size": draft_vocab_size,
     }
 
@@ -103,12 +109,18 @@ def _readings_of_taps(config: DrafterConfig, target: TargetSpec, usual: tuple[in
     return [usual] if usual in possible else possible
 
 
+def _stored_vocab_size(config: DrafterConfig, target: TargetSpec) -> int:
+    size = config.keys.get("vocab_size", target.vocab_size)
+    if type(size) is not int or abs(size - target.vocab_size) > _MOST_OTHER_TOKENS * target.vocab_size:
+        raise misfit(target, f"its vocab_size is {size!r}, and the target's is {target.vocab_size}", config.record)
+    return size
+
+
 def _check_sizes(config: DrafterConfig, target: TargetSpec) -> None:
     keys = config.keys
     for key, actual in (
         ("target_hidden_size" if "target_hidden_size" in keys else "hidden_size", target.hidden_size),
         ("num_target_layers", target.num_layers),
-        ("vocab_size", target.vocab_size),
     ):
         if keys.get(key, actual) != actual:
             raise misfit(target, f"its {key} is {keys[key]!r}, and the target's is {actual}", config.record)

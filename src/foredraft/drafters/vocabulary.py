@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.checkpoints.entries import Resized
 from foredraft.checkpoints.packed_cache import PackedCache
 from foredraft.checkpoints.weights import Weights, require_memory
 from foredraft.core.errors import DrafterMismatchError, TensorError
@@ -36,8 +37,23 @@ def open_weights(
     weights = Weights(checkpoint, renamed)
     rows = {EMBEDDING: spec.vocab_size, HEAD: spec.draft_vocab_size}
     shapes = spec.tensor_shapes() | {name: (n, spec.stack.hidden_size) for name, n in rows.items() if name in weights}
+    if spec.stored_vocab_size != spec.vocab_size:
+        _fit_tables(weights, shapes, spec)
     weights.check(shapes, unchecked=lambda name: name == TOKEN_OFFSETS or name.startswith(_UNUSED))
     return weights, shapes
+
+
+def _fit_tables(weights: Weights, shapes: Shapes, spec: FeatureSpec) -> None:
+    for name in filter(weights.__contains__, shapes):
+        entry, row = weights.entry(name), shapes[name][1:]
+        if row and (shapes[name], entry.shape) == ((spec.vocab_size, *row), (spec.stored_vocab_size, *row)):
+            weights.put(name, Resized.of(entry, spec.vocab_size))
+    if (
+        TOKEN_OFFSETS in weights
+        and spec.draft_vocab_size == spec.vocab_size
+        and not weights.tensor(TOKEN_OFFSETS).any()
+    ):
+        weights.discard([TOKEN_OFFSETS])
 
 
 @contextmanager

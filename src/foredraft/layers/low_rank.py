@@ -126,7 +126,7 @@ class UpdatingLoader(Loader):
 
     def _beside(self, base: Linear, parts: Sequence[_Terms], norm: Norm | None, gate: Gate | None) -> _Updated:
         down = torch.cat([part.down for part in parts])
-        up = torch.block_diag(*(part.up for part in parts))  # type: ignore[no-untyped-call]
+        up = torch.block_diag(*(part.up for part in parts))
         bias, stretches = torch.cat([part.bias for part in parts]), torch.cat([part.stretches for part in parts])
         return _Updated(
             self.ops,
