@@ -131,7 +131,8 @@ def test_an_unknown_architecture_is_refused(tiny_llama, tmp_path):
     ("config", "tensors", "message"),
     [
         ({}, {"hidden_norm.weight": None}, "lacks the tensor hidden_norm.weight"),
-        ({}, {"fc.weight": None, "fc.qweight": torch.zeros(2)}, "lacks the tensor fc.weight"),
+        ({}, {"fc.weight": None}, "lacks the tensor fc.weight"),
+        ({}, {"fc.weight": None, "fc.qweight": torch.zeros(2)}, "its weights are quantised, but"),
         ({}, {"markov_head.w1": torch.zeros(2)}, "unknown tensor markov_head.w1"),
         ({"num_target_layers": 9}, {}, "num_target_layers is 9, and the target's is 4"),
         ({"vocab_size": 300}, {}, "vocab_size is 300"),
