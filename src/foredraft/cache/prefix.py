@@ -213,6 +213,10 @@ class PrefixCache:
         self._evict(unpublished)
         self._trim()
 
+    def clear(self) -> None:
+        """Forget all that no running request uses."""
+        self._evict(list(dict.fromkeys(part for entry in self._idle for part in self._with_frames(entry))))
+
     def _windows_of(self, request: Request) -> list[Window]:
         return [window for window in self.windows if window.serves(request)]
 

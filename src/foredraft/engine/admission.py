@@ -87,7 +87,7 @@ class Admission:
             return None
         self.pages.share(request, hit)
         for other in leaving:
-            self._preempt(other)
+            self.preempt(other)
         request.pages += [self.pages.take() for _ in range(num_new)]
         if request.page_keys and 0 < self.pages.rules.state_bytes <= self.pages.rules.capacity_bytes:
             # Where this prompt leaves an earlier one, and where a repeat or a next turn will leave this one.
@@ -139,7 +139,7 @@ class Admission:
             next((other for other in readers if other.page_keys[page : page + 1] == wanted), None) if wanted else None
         )
 
-    def _preempt(self, request: Request) -> None:
+    def preempt(self, request: Request) -> None:
         self.backlog.unseat(request)
         self._evict(request)
         self.num_preemptions += 1
@@ -158,6 +158,6 @@ class Admission:
                 request.pages.append(self.pages.take())
                 continue
             leaving = self.seating.first_to_leave(self.running)
-            self._preempt(leaving)
+            self.preempt(leaving)
             if leaving is request:
                 return

@@ -44,16 +44,12 @@ class Engine:
     ) -> None:
         self.target = target
         self.tokenizer = tokenizer
-        self.drafters = drafters
         self.limits = limits
         self.clock: Callable[[], float] = time.perf_counter  # times the replies, and the passes for their pace
         self.sampler = Sampler(target.ops, target.spec.vocab_size, coupled=coupled)
         self.cache = target.new_cache(limits.num_pages, limits.max_num_seqs, limits.num_frames(target.cache_shape))
-        draft_caches = [
-            ModelCache(target.ops, shape, limits.num_pages, limits.max_num_seqs, num_frames=limits.num_frames(shape))
-            for shape in (each.cache_shape for each in drafters)
-        ]
-        self.drafting = Drafting(drafters, draft_caches, self.sampler, limits)
+        self.drafters = drafters
+        self.drafting = self._new_drafting(drafters)
         self.stopwatch = Stopwatch()
         self._memory = RequestMemory(self.cache, self.drafting, limits)
         self.scheduler = Scheduler(
@@ -61,6 +57,26 @@ class Engine:
         )
         self._replies: dict[int, Reply] = {}  # the unfinished ones, by request id
         self._ids = itertools.count()
+
+    def swap_drafters(self, drafters: Sequence[Drafter]) -> None:
+        """Between two steps, for an engine that has drafters. No reply changes.
+
+        New drafters have seen nothing, so the running requests are read again, and the prefix cache starts anew.
+        """
+        drafting = self._new_drafting(drafters)
+        self.scheduler.preempt_all()
+        self._memory.begin_with(drafting)
+        self.drafters = drafters
+        self.drafting = drafting
+
+    def _new_drafting(self, drafters: Sequence[Drafter]) -> Drafting:
+        limits = self.limits
+        ops = self.target.ops
+        caches = [
+            ModelCache(ops, shape, limits.num_pages, limits.max_num_seqs, num_frames=limits.num_frames(shape))
+            for shape in (each.cache_shape for each in drafters)
+        ]
+        return Drafting(drafters, caches, self.sampler, limits)
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         """As `submit` takes them: with the model's own values in the fields that were left out."""

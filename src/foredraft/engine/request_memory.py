@@ -15,16 +15,26 @@ from foredraft.engine.limits import Limits
 class RequestMemory:
     def __init__(self, target: ModelCache, drafting: Drafting, limits: Limits) -> None:
         self._target = target
+        self._limits = limits
+        self._caches: list[ModelCache] = []
+        self.pages = PrefixCache(limits.num_pages, PrefixRules(), partial(_discard, self._caches))
+        self.begin_with(drafting)
+
+    def begin_with(self, drafting: Drafting) -> None:
+        """No request may be running. The prefix cache is emptied, as its pages hold nothing of these drafters."""
+        self.pages.clear()
+        target = self._target
+        limits = self._limits
         self._drafts = [follower.cache for follower in drafting.followers]
         self._drafting = drafting
-        caches = [target, *self._drafts]
+        caches = self._caches[:] = [target, *self._drafts]
         self.is_recurrent = any(cache.recurrent for cache in caches)
-        rules = PrefixRules(
+        self.pages.rules = PrefixRules(
             capacity_bytes=limits.prefix_cache_bytes,
             page_bytes=sum(cache.kv.shape.full_page_bytes for cache in caches),
             state_bytes=sum(cache.kv.shape.seat_bytes for cache in caches),
         )
-        windows = [
+        self.pages.windows = [
             Window(
                 size=cache.kv.shape.widest_window,
                 frame_bytes=cache.kv.shape.sliding_page_bytes,
@@ -37,7 +47,6 @@ class RequestMemory:
             for cache in caches
             if cache.kv.shape.widest_window is not None
         ]
-        self.pages = PrefixCache(limits.num_pages, rules, partial(_discard, caches), windows)
 
     def restore(self, request: Request, states: object) -> None:
         if states:

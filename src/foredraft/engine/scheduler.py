@@ -84,6 +84,11 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self._admission.remove(request)
 
+    def preempt_all(self) -> None:
+        """They keep their order."""
+        for request in self.running[::-1]:
+            self._admission.preempt(request)
+
     def schedule(self) -> list[Work]:
         """The next pass. Each request in it has pages for all of its rows."""
         self._num_passes += 1
