@@ -31,7 +31,12 @@ def contents_of(name):
     return converted(model_of(name))
 
 
-@pytest.mark.parametrize("name", MODELS)
+VARIANTS = ("mistral", "smolvlm", "olmo2", "phi3", "qwen3_vl", "gemma4 dense", "gemma4 unified", "lfm2")  # of others
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in VARIANTS)) for name in MODELS]
+)
 @torch.no_grad()
 def test_logits_are_those_of_transformers(tmp_path, name):
     path = contents_of(name).write(tmp_path / "model.gguf")

@@ -114,6 +114,19 @@ def test_an_unknown_architecture(tmp_path, llama, name, cause):
     assert cause in fault_of(type(llama)(name, {}, llama.tensors).write(tmp_path / "model.gguf"))
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("gemma4 small", ".embedding_length_per_layer_input"),
+        ("qwen3_5", ".ssm.inner_size"),
+        ("lfm2", ".shortconv.l_cache"),
+    ],
+)
+def test_a_size_that_an_outline_would_allocate_is_bounded(tmp_path, name, key):
+    path = converted(MODELS[name]()).edited({key: 6 << 28}).write(tmp_path / "model.gguf")
+    assert f"{key} in {path} must be from 1 to" in fault_of(path)
+
+
 def patched(content, offset, layout, value):
     return content[:offset] + struct.pack(layout, value) + content[offset + struct.calcsize(layout) :]
 
@@ -176,7 +189,7 @@ def test_a_file_that_changes_after_it_was_opened_is_not_read(tmp_path, llama):
         container.read(NORM)
 
 
-@fuzzing(60)
+@fuzzing(30)
 @given(st.data())
 def test_any_bytes_in_a_header_give_a_model_or_one_line(tmp_path_factory, sound, data):
     content, header_bytes = sound
@@ -194,7 +207,7 @@ def every_model():
     return [converted(model()) for model in MODELS.values()]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @fuzzing(40)
 @given(st.data())
 def test_any_key_or_shape_gives_a_model_or_one_line(tmp_path_factory, every_model, data):

@@ -30,6 +30,7 @@ def assert_same_proposals(first, second):
         torch.testing.assert_close(logits, other_logits, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_drafter_does_not_inherit_the_files_rope_layout(path, tiny_llama, tiny_drafter):
     layout = load(EngineConfig(model=path, drafter=tiny_drafter)).layout
     assert (layout.name, layout.source) == ("split-half", "the default, which is the target's too")
@@ -41,7 +42,8 @@ def test_a_gguf_drafts_as_a_small_model(path, tiny_llama):
     assert reply.steps <= 4  # it is the target, so every guess is right
 
 
-@pytest.mark.parametrize("as_ollama", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize("as_ollama", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_an_embedded_mtp_head_drafts_as_in_safetensors(tmp_path, as_ollama):
     model = tiny.target("qwen3_5_text", **tiny.HYBRID)
     head = mtp.Head(model.model).tensors()
@@ -67,6 +69,7 @@ def test_the_checks_of_every_architecture_hold_for_a_file(tmp_path):
     check_ranks(path)
 
 
+@pytest.mark.thorough
 def test_doctor_and_bench(foredraft, tmp_path, path, tiny_drafter):
     (tmp_path / "prompts.txt").write_text("one\n")
     common = ["--model", path, "--drafter", tiny_drafter, "--prompts", tmp_path / "prompts.txt"]

@@ -14,7 +14,9 @@ Fields = dict[str, Any]
 Named = Iterator[tuple[str, GgufEntry]]
 
 EMBEDDING = "token_embd.weight"
+# The limits lie far beyond any real model. They bound what is allocated before the tensors can contradict the keys.
 LARGEST_HEAD = 1 << 12
+LONGEST_KERNEL = 1 << 6
 
 _NAME = re.compile(r"(blk\.(?P<layer>0|[1-9]\d{0,8})\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|)", re.DOTALL)
 _TOWERS = ("v.", "a.", "mm.")  # Ollama's converter puts those for images and sound in the model's own file

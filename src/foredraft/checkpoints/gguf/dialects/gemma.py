@@ -90,7 +90,8 @@ class Gemma4(_Gemma, WithExperts):
     def read_config(self) -> Fields:
         config = super().read_config()
         table = "per_layer_token_embd.weight"
-        size = self.keys.optional("embedding_length_per_layer_input", int) or 0
+        key = "embedding_length_per_layer_input"
+        size = self.keys.size(key, most=LARGEST_HEAD) if self.keys.optional(key, int) else 0
         return config | {
             "hidden_size_per_layer_input": size,
             "vocab_size_per_layer_input": self.container.header(table).shape[0] if size else config["vocab_size"],

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from foredraft.checkpoints.gguf.dialect import LARGEST_HEAD, Dialect, Fields, Named, Place
+from foredraft.checkpoints.gguf.dialect import LONGEST_KERNEL, Dialect, Fields, Named, Place
 from foredraft.checkpoints.gguf.experts import WithExperts
 from foredraft.checkpoints.gguf.tensors import GgufEntry
 
@@ -37,7 +37,7 @@ class Lfm2(Dialect):
         return super().read_config() | {
             "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
             "norm_eps": self.epsilon,
-            "conv_L_cache": self.keys.size("shortconv.l_cache", most=LARGEST_HEAD),
+            "conv_L_cache": self.keys.size("shortconv.l_cache", most=LONGEST_KERNEL),
             "conv_bias": self.has_in_a_layer("shortconv.in_proj.bias"),
             "block_auto_adjust_ff_dim": False,
         }

@@ -39,7 +39,7 @@ class Mistral3(Llama):
     model_type = "mistral"
 
     def read_config(self) -> Fields:
-        config = super().read_config() | {"sliding_window": None}
+        config: Fields = super().read_config() | {"sliding_window": None}
         if growth := self.keys.first(float, "attention.temperature_scale", "rope.scaling_beta"):
             config["model_type"] = "ministral3"
             config["rope_parameters"] |= {

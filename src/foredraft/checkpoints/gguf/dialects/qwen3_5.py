@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foredraft.checkpoints.gguf import rope
-from foredraft.checkpoints.gguf.dialect import LARGEST_HEAD, Dialect, Fields, Named, Place
+from foredraft.checkpoints.gguf.dialect import LARGEST_HEAD, LONGEST_KERNEL, Dialect, Fields, Named, Place
 from foredraft.checkpoints.gguf.experts import WithExperts
 from foredraft.checkpoints.gguf.tensors import GgufEntry
 
@@ -19,6 +19,7 @@ _MTP_MODULES = {
     "nextn.shared_head_norm": "mtp.norm",
 }
 _OLLAMAS_MTP_LAYER = re.compile(r"mtp\.layers\.(\d{1,3})\.(.*)", re.DOTALL)
+_WIDEST_VALUES = 1 << 18
 _BY_VALUE_HEAD = ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt")
 _AFTER_KEYS = ("attn_qkv", "ssm_conv1d")  # their rows are the queries', the keys' and then the values'
 
@@ -54,7 +55,7 @@ class Qwen35(Dialect):
         self._key_heads = keys.size("ssm.group_count", most=LARGEST_HEAD)
         self._value_heads = keys.size("ssm.time_step_rank", most=LARGEST_HEAD)
         self._is_reordered = keys.optional("ssm.v_head_reordered", bool) is not False
-        self._value_width = keys.size("ssm.inner_size")
+        self._value_width = keys.size("ssm.inner_size", most=_WIDEST_VALUES)
         if self._value_heads % self._key_heads or self._value_width % self._value_heads:
             raise keys.wrong("ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size")
         return super().attention_fields() | {
@@ -63,7 +64,7 @@ class Qwen35(Dialect):
             "linear_num_value_heads": self._value_heads,
             "linear_key_head_dim": keys.size("ssm.state_size", most=LARGEST_HEAD),
             "linear_value_head_dim": self._value_width // self._value_heads,
-            "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", most=LARGEST_HEAD),
+            "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", most=LONGEST_KERNEL),
         }
 
     def rope_fields(self) -> Fields:
