@@ -16,6 +16,7 @@ TEMPLATING = {"reasoning": "auto", "chat_template_kwargs": None}
 TARGET = {
     "model": MODEL,
     "lora": None,
+    "mmproj": "auto",
     "weights": "auto",
     "backend": "auto",
     "threads": None,

@@ -39,6 +39,7 @@ class LLM:
         model: Name = DEFAULT_MODEL,
         *,
         lora: Name | None = None,
+        mmproj: Name = "auto",
         drafter: Name | Sequence[Name] | None = "auto",
         draft_tokens: int | Literal["auto"] = "auto",
         draft_rope: str = "auto",
@@ -62,6 +63,7 @@ class LLM:
         config = EngineConfig(
             model=model,
             lora=lora,
+            mmproj=mmproj,
             drafter=drafter,
             draft_tokens=draft_tokens,
             draft_rope=draft_rope,

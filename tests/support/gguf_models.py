@@ -136,7 +136,7 @@ def _own_keys(model, architecture, config):
     if architecture in ("olmo2", "gemma4") and kinds:
         keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
     if architecture == "gemma4":
-        layers = [model.config.per_layer_config[index] for index in range(len(kinds))]
+        layers = [model.config.get_text_config().per_layer_config[index] for index in range(len(kinds))]
         keys |= {f"{key}_swa": size for key in keys if key.endswith("length")}
         keys |= dict.fromkeys(["attention.key_length", "attention.value_length"], layers[-1].head_dim)
         keys |= {"attention.head_count_kv": [layer.num_key_value_heads for layer in layers]}
@@ -160,7 +160,7 @@ def _rope(model, config):
     if kind in ("linear", "yarn"):
         keys["rope.scaling.type"] = kind
     if kind == "proportional":
-        pairs = model.config.per_layer_config[config["num_hidden_layers"] - 1].head_dim // 2
+        pairs = model.config.get_text_config().per_layer_config[config["num_hidden_layers"] - 1].head_dim // 2
         return keys, {"rope_freqs.weight": torch.where(torch.arange(pairs) < pairs * share, 1, 1e30)}
     keys["rope.dimension_count"] = int(size * share)
     if kind == "llama3":

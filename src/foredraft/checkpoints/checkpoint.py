@@ -21,7 +21,7 @@ from foredraft.checkpoints.gguf.source import Source
 from foredraft.checkpoints.lora.adapter import Adapter
 from foredraft.checkpoints.remembered import remembered
 from foredraft.core.config import DEFAULT_MODEL, Name
-from foredraft.core.errors import CheckpointError, PromptError
+from foredraft.core.errors import CheckpointError, OptionError, PromptError
 from foredraft.core.text_files import decode_text
 
 _log = logging.getLogger(__name__)
@@ -59,6 +59,14 @@ class Checkpoint:
         if isinstance(found, Source) and found.adapters and not may_hold_adapter:
             raise adapters.refusal(self.name, "a layer of Ollama's")
         self.config = self.gguf.config if self.gguf else self._read_config()
+
+    def open_projector(self, choice: Name) -> None:
+        """For a target. `choice` is the value of --mmproj."""
+        if self.gguf:
+            self.gguf.open_projector(choice)
+            self.config = self.gguf.config
+        elif choice != "auto":
+            raise OptionError(f"--mmproj is for GGUF models, and {self.name} is none; leave it out")
 
     def _read_config(self) -> dict[str, Any]:
         if self._on_hub:

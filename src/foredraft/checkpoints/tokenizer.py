@@ -49,6 +49,7 @@ class Tokenizer:
             declared_ends = end_tokens(checkpoint, self._tokenizer.eos_token_id)
         self.sampling_defaults = sampling_defaults(checkpoint)
         defaults = ChatOptions.of(reasoning, variables)
+        vision = vision or checkpoint.gguf is not None  # without its mmproj, a model still has the template for images
         self.template = ChatTemplate(self._name, self._tokenizer, declared_ends, defaults, vision=vision)
         self.end_tokens = self.template.end_tokens
 

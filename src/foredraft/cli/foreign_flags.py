@@ -28,6 +28,7 @@ _COUNTERPARTS = {
         "--enable-lora --lora-modules --lora-paths --lora-scaled --max-lora-rank --max-loras",
         " with one adapter's folder, hub id or GGUF, which then serves every request at its own scale",
     ),
+    "--mmproj": ("-mm --no-mmproj --mmproj-auto --no-mmproj-auto", " with a file, auto or none"),
     "--weights": ("--dtype --quantization -q", ""),
     "--backend": ("--device -ngl --gpu-layers --n-gpu-layers", ""),
     "--max-model-len": ("--context-length -c --ctx-size", ""),

@@ -31,6 +31,9 @@ class TargetOptions:
     lora: Annotated[
         list[str] | None, Option(help="A LoRA adapter for the model: a PEFT folder, a hub id or a GGUF.")
     ] = None
+    mmproj: Annotated[str, Option(help="A GGUF model's vision part: a file, auto (the one beside it) or none.")] = (
+        "auto"
+    )
     weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32, bf16, int8 or int4.")] = "auto"
     backend: Annotated[str, Option(help="auto (a GPU if there is one), cpu, cuda or torch (the reference).")] = "auto"
     threads: Annotated[int | None, Option(help="For all ranks together. [default: one per core]")] = None

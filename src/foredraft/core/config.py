@@ -80,9 +80,12 @@ class EngineConfig:
     reasoning: str = "auto"
     chat_template_kwargs: Mapping[str, Any] | None = None
     lora: Name | None = None
+    mmproj: Name = "auto"
 
     def __post_init__(self) -> None:
         _check_name("model", self.model)
+        if not isinstance(self.mmproj, str | os.PathLike) or not os.fspath(self.mmproj):
+            raise OptionError(f"mmproj (--mmproj) must be a GGUF file, auto or none, not {self.mmproj!r}")
         if self.lora is not None:
             _check_name("lora", self.lora)
         check_choice("draft_rope", self.draft_rope, ["auto", "split-half", "interleaved"])

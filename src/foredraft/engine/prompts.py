@@ -73,7 +73,7 @@ def encode_conversation(
         messages = [tidied(message) for message in messages]
     dialogue = Dialogue.of(messages)
     if dialogue.images and engine.target.vision is None:
-        raise PromptError(f"{engine.target.spec.name} reads only text; leave the image out, or use a vision model")
+        raise PromptError(f"{engine.target.spec.name} {engine.target.spec.image_refusal}")
     # A template may drop an assistant's reasoning, however long.
     _refuse_hopeless(engine, sum(len(text_of(turn)) for turn in dialogue.turns if turn["role"] != "assistant"))
     dialogue = replace(dialogue, turns=[with_parsed_calls(turn) for turn in dialogue.turns])

@@ -21,6 +21,8 @@ from foredraft.vision.family import VisionFamily
 HEAD = "lm_head.weight"
 MTP_PREFIX = "mtp."
 
+_ONLY_TEXT = "reads only text; leave the image out, or use a vision model"
+
 
 @contextmanager
 def blaming_header(is_gguf: bool) -> Iterator[None]:
@@ -45,6 +47,7 @@ class TargetSpec:
     context_length: int
     tied: bool
     vision: VisionFamily | None
+    image_refusal: str  # for one without vision
     quantisation: Quantisation | None
     is_gguf: bool
 
@@ -78,6 +81,7 @@ class TargetSpec:
                 context_length=configs.context_length(text),
                 tied=config.tie_word_embeddings or nested.get("tie_word_embeddings") is True,
                 vision=architecture.vision(config) if architecture.vision else None,
+                image_refusal=checkpoint.gguf.image_refusal if checkpoint.gguf else _ONLY_TEXT,
                 quantisation=quantisation(checkpoint.config),
                 is_gguf=is_gguf,
             )

@@ -52,9 +52,13 @@ class VisionTower:
         self._checkpoint = checkpoint
         self._family = family
         self._device = device
-        self._weights = weights
+        self._projector = checkpoint.gguf.projector if checkpoint.gguf else None
+        self._weights = self._projector or weights
         self._shapes = tower_shapes(checkpoint.name, family)
-        weights.check(self._shapes, unchecked=lambda name: not name.startswith(family.modules))
+        if self._projector:
+            self._projector.check(self._shapes)
+        else:
+            weights.check(self._shapes, unchecked=lambda name: not name.startswith(family.modules))
         self._remembered: dict[tuple[object, ...], Floats] = {}  # the longest unused first
         self._lock = threading.Lock()
         self._proceed: Callable[[], None] = lambda: None  # of the caller that holds the lock
@@ -100,7 +104,7 @@ class VisionTower:
     def _processor(self) -> Any:
         checkpoint = self._checkpoint
         nested = (checkpoint.read_json("processor_config.json") or {}).get("image_processor")
-        settings = nested or checkpoint.read_json(_SETTINGS_FILE)
+        settings = self._projector.settings if self._projector else nested or checkpoint.read_json(_SETTINGS_FILE)
         if settings is None:
             raise checkpoint.lacking(
                 _SETTINGS_FILE, f"{checkpoint.name} has no {_SETTINGS_FILE}, which images need; copy it from the model"

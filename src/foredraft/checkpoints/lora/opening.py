@@ -27,15 +27,18 @@ def open_target(config: EngineConfig) -> Checkpoint:
     is_both = config.lora is not None and lasting(config.lora) == lasting(config.model)
     if len(layers) + bool(named.adapter_sign and not is_both) + (config.lora is not None) > 1:
         raise OptionError(f"{named.name} has an adapter already, and only one can be applied; merge the others")
+    if named.adapter_sign and config.lora is None:
+        settings = _settings(named)
+        base = _base(named, settings)
+        base.open_projector(config.mmproj)
+        return _with_peft(base, named, settings)
+    named.open_projector(config.mmproj)
     if layers:
         return _carrying(named, read_gguf(named.name, layers[0], named.name, named.gguf))
     if config.lora is not None:
         if not named.config:
             raise OptionError(f"{named.name} is an adapter alone; name its base with --model, or leave --lora out")
         return _with_lora(named, config.lora)
-    if named.adapter_sign:
-        settings = _settings(named)
-        return _with_peft(_base(named, settings), named, settings)
     return named
 
 
