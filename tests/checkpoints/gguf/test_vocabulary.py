@@ -218,6 +218,7 @@ def test_everything_that_ends_a_turn(load, trained):
     assert ends(keys | {f"{KEY}eot_token_id": trained.token_to_id("<s>")}) == {"</s>", "<|im_end|>", "<s>"}
     assert ends(keys, parameters={"stop": ["<|im_start|>"]}) == set(CONTROLS[1:])
     keys[f"{KEY}tokens"][-4] = "<|end|>"
+    keys[f"{KEY}token_type"][-4] = int(TokenType.USER_DEFINED)  # as in older files
     assert "<|end|>" in ends(keys)
     keys[f"{KEY}tokens"][-3] = "<|return|>"
     assert "<|end|>" not in ends(keys)

@@ -1,5 +1,6 @@
 """A tokenizer from the keys of a GGUF file."""
 
+import re
 from dataclasses import replace
 from enum import IntEnum
 
@@ -12,6 +13,8 @@ from foredraft.core.errors import CheckpointError
 
 _KEY = "tokenizer.ggml."
 _LONGEST_PIECE = 1 << 10  # far beyond any real one; finding a piece's merges takes the square of its length
+_MARKER = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
+_GEMMA4_MARKER = re.compile(r'<\|\w+\|?>|<\w+\|>|<\|"\|>')
 _PREFIXES = ("always", "first", "never")
 
 
@@ -57,9 +60,7 @@ class _Vocabulary:
         self._types = list(self._for_each_token("token_type", int) or [_Type.NORMAL] * len(self._tokens))
         while self._tokens and self._types[-1] == _Type.UNUSED and self._tokens[-1].startswith("[PAD"):
             del self._tokens[-1], self._types[-1]  # the converter's filler, up to the rows of the embedding
-        for role in ("bos", "eos", "eot", "eom"):  # older files call some of these normal
-            if self._spelling(role) is not None:
-                self._types[token_id(keys, role) or 0] = _Type.CONTROL
+        self._mark_controls()
         self._prefix = self._space_prefix()
         if self._model != "gpt2" and self._prefix == "never":
             self._restore_spaces()
@@ -81,6 +82,14 @@ class _Vocabulary:
             token = {"id": "start", "ids": [token_id(self._keys, "bos")], "tokens": [start]}
             tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[token])
         return tokenizer
+
+    def _mark_controls(self) -> None:
+        """Older files call some normal or user-defined, and the converter so calls Gemma 4's, to have them printed."""
+        ends = {token_id(self._keys, role) for role in ("bos", "eos", "eot", "eom")}
+        marker = _GEMMA4_MARKER if self._model == "gemma4" else _MARKER
+        for id, token in enumerate(self._tokens):
+            if id in ends or marker.fullmatch(token):
+                self._types[id] = _Type.CONTROL
 
     def _base_ids(self) -> dict[str, int]:
         """Added tokens at the end stay out, as in a tokenizer.json, where that marks them as plain text."""
@@ -151,9 +160,7 @@ class _Vocabulary:
 
     def _added(self, id: int) -> AddedToken:
         token = self._tokens[id]
-        # The converter calls Gemma 4's markers user-defined, so that llama.cpp prints them.
-        is_marker = self._model == "gemma4" and token.startswith("<") and "|" in token
-        special = self._types[id] != _Type.USER_DEFINED or is_marker
+        special = self._types[id] != _Type.USER_DEFINED
         escaped = not special and self._model != "gpt2" and self._prefix == "never" and SPACE in token
         lstrip, rstrip = self._strips(token)
         return AddedToken(token, special=special, normalized=escaped, lstrip=lstrip, rstrip=rstrip)
