@@ -38,7 +38,8 @@ def suspects(drafter: FeatureCheckpoint, layout: str, target: TargetSpec) -> Ite
 
 
 def _fix(drafter: FeatureCheckpoint, key: str, value: object) -> str:
-    return f"set {'.'.join(drafter.config.path_of(key))} to {json.dumps(value)} in its config.json"
+    place = "the config.json of its safetensors, and use those" if drafter.checkpoint.gguf else "its config.json"
+    return f"set {'.'.join(drafter.config.path_of(key))} to {json.dumps(value)} in {place}"
 
 
 def _edits(drafter: FeatureCheckpoint, target: TargetSpec) -> Iterator[tuple[str, str, str, object]]:
