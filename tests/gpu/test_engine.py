@@ -201,7 +201,7 @@ def test_two_gpus_give_the_cpus_tokens(tiny_hybrid, gpu):
 @pytest.mark.slow
 def test_fp16_weights_stay_fp16(tmp_path, gpu):
     folder = tiny.save_target(tmp_path, tiny.target().half())
-    assert [on_gpu(folder, each).target.format for each in ("cuda", "cpu")] == [Format.FP16, Format.FP32]
+    assert [on_gpu(folder, each).target.format for each in ("cuda", "cpu")] == [Format.FP16, Format.FP16]
     found, expected = (complete(on_gpu(folder, each).engine(), PROMPTS[1:], greedy(3)) for each in ("cuda", "cpu"))
     assert found[0].token_ids == expected[0].token_ids
 

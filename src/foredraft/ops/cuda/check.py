@@ -1,6 +1,5 @@
 """Tries every kernel against its twin, once for each GPU, PyTorch, Triton and version of the kernels."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,7 +11,7 @@ import triton
 from torch import Tensor
 
 from foredraft.core.batch import CONTEXT, PAGE_SIZE, Batch, Span, chain_parents
-from foredraft.core.files import cache_folder
+from foredraft.core.cache_entries import CacheEntry, Kind
 from foredraft.ops.formats import Format
 from foredraft.ops.protocol import (
     GELU,
@@ -47,8 +46,8 @@ def fault_of(ops: Ops) -> str | None:
     """What is wrong with the kernels, as the end of a sentence about them."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     setting = repr((ops.description, torch.__version__, triton.__version__, sources))
-    mark = cache_folder() / "kernels" / hashlib.sha256(setting.encode()).hexdigest()[:24]
-    if mark.exists():
+    mark = CacheEntry(Kind.ANSWER, ["sound kernels", setting], "")
+    if mark.use():
         return None
     for name, trial in _TRIALS.items():
         expected = run_trial(trial, TorchOps())
@@ -60,8 +59,7 @@ def fault_of(ops: Ops) -> str | None:
         if not (found - expected).abs().max() <= _TOLERANCE * expected.abs().max():
             return f"differ from their PyTorch twins ({name})"
     with suppress(OSError):
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+        mark.create()
     return None
 
 
