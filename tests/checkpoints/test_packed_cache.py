@@ -14,6 +14,7 @@ from foredraft.checkpoints import packed_cache
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.packed_file import PackedWriter
 from foredraft.checkpoints.weights import Weights
+from foredraft.core import read_ahead
 from foredraft.core.cache_entries import Kind, listed_entries
 from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
@@ -220,6 +221,19 @@ def test_a_running_model_holds_its_entry_and_outlasts_its_removal(model, cache):
     assert [entry.remove() for entry in listed_entries() if entry.kind is Kind.WEIGHTS] == [False]
     shutil.rmtree(cache)
     assert torch.equal(logits_of(running), first)
+
+
+def test_the_copy_that_was_used_last_is_read_ahead(model, monkeypatch):
+    target(model, "bf16")
+    gc.collect()
+    (other,) = copies()
+    os.utime(other.with_name("foredraft-entry.json"), (1, 1))
+    target(model)
+    touched, touch = [], read_ahead._touch
+    monkeypatch.setattr(read_ahead, "_touch", lambda path: touch(path) or touched.append(path))
+    for name in (model, "org/unknown"):
+        read_ahead.read_ahead(name).join()
+    assert touched == [path for path in copies() if path != other]
 
 
 def test_an_interrupted_load_keeps_nothing(model, cache, monkeypatch):

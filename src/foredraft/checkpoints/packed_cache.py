@@ -22,6 +22,7 @@ from foredraft.core import cache_entries
 from foredraft.core.cache_entries import LIMIT_VARIABLE, CacheEntry, Kind, digest, listed_entries
 from foredraft.core.files import cache_folder, remove_unfinished, stamps
 from foredraft.core.memory import format_bytes
+from foredraft.core.read_ahead import PACKED_FILE
 from foredraft.layers.outline import Shapes
 from foredraft.layers.packing import UNCACHED, Packed, Packing, WeightAt
 from foredraft.ops.formats import Format
@@ -37,7 +38,6 @@ LEAST_BYTES = 64 << 20
 _PLAIN_SHARE = 1 / 4  # of the limit, for weights that are only rearranged: they gain the least from a copy
 _SPARE_DISK_BYTES = 10 * 10**9  # or a tenth of a smaller disk
 _HASHED_BYTES = 64 << 20
-_FILE = "packed"
 _DECIDING_ROOMS = ("cache", "checkpoints", "drafters", "layers", "models", "ops", "target")
 
 
@@ -105,7 +105,7 @@ class PackedCache:
         entry = CacheEntry(Kind.WEIGHTS, key, checkpoint.name, self._detail)
         if entry.use():
             with suppress(OSError):
-                file = PackedFile(entry.path / _FILE, resident=self._layout is not None)
+                file = PackedFile(entry.path / PACKED_FILE, resident=self._layout is not None)
                 stack.callback(file.close)
                 self.kept_as = entry.path.name
                 return _Recalling(entry, file)
@@ -127,9 +127,9 @@ class PackedCache:
             if not _is_first(lock.fileno()):
                 yield None
                 return
-            for left in entry.path.glob(f".{_FILE}.*.partial"):
+            for left in entry.path.glob(f".{PACKED_FILE}.*.partial"):
                 remove_unfinished(left)
-            with entry.writing(_FILE) as temporary, temporary.open("wb", buffering=0) as file:
+            with entry.writing(PACKED_FILE) as temporary, temporary.open("wb", buffering=0) as file:
                 writer = PackedWriter(file)
                 yield writer
                 if stamps(self._weights.files) != before:

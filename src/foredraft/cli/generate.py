@@ -49,7 +49,7 @@ def generate(
     text, may_have_document = ("", False) if prompts else _typed(words)
 
     with terminal.loading():
-        with importing_engine():
+        with importing_engine(config.model):
             from foredraft.cli.answering import Answering
             from foredraft.engine.loading import load
             from foredraft.engine.opening import keeping_opening

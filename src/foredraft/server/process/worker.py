@@ -25,12 +25,12 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(_Forwarder(front.send))
 
-    with importing_engine():
+    config, cache_share = front.inbox.get()
+    with importing_engine(config.model):
         from foredraft.engine.loading import load
         from foredraft.server.process.loop import EngineLoop
 
     try:
-        config, cache_share = front.inbox.get()
         loaded = load(config)
         # Loading leaves many objects too, and every full collection would stop all replies to visit them.
         gc.collect()
