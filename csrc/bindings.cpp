@@ -69,7 +69,6 @@ NB_MODULE(_native, module) {
       .value("BF16_PAIRS", Format::kBf16Pairs)
       .value("FP16", Format::kFp16)
       .value("INT8", Format::kInt8)
-      .value("INT4", Format::kInt4)
       .value("MXFP4", Format::kMxfp4)
       .value("Q8_0", Format::kQ8_0)
       .value("Q4_0", Format::kQ4_0)

@@ -34,6 +34,11 @@ inline Bytes look_up(Bytes table, Bytes codes);
 // A signed byte for each lane.
 inline Ints load_bytes(const void* source);
 
+// Each lane's lowest byte.
+inline void store_bytes(std::int8_t* target, Ints lanes);
+
+inline std::int32_t largest_lane(Ints lanes);
+
 // Adds some steps of a group to the sums of each row and half of the panel.
 template <Dots Kind, int Rows>
 inline __attribute__((always_inline)) void add_dots(const GroupWeights& weights, const InputGroup* inputs, Index first,

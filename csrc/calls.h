@@ -219,17 +219,21 @@ class Kernels {
     check_memory({output}, {qkv, cache.keys, cache.values, sinks});
     std::vector<AttentionTask> tasks;
     for (size_t request = 0; request < views.pages.size(); ++request) {
-      const Index begin = views.row_starts[request] * group, end = views.row_starts[request + 1] * group;
+      const Index begin = views.row_starts[request] * group, count = views.row_starts[request + 1] * group - begin;
+      const Index tiles = (count + table_->tile_rows - 1) / table_->tile_rows;
       for (Index kv_head = 0; kv_head < cache.layer.kv_heads; ++kv_head)
-        for (Index query = begin; query < end; query += table_->tile_rows)
-          tasks.push_back({query, std::min(table_->tile_rows, end - query), kv_head});
+        for (Index tile = 0; tile < tiles; ++tile)
+          tasks.push_back({begin + count * tile / tiles, count * (tile + 1) / tiles - count * tile / tiles, kv_head});
     }
-    const Index score_stride = views.longest + kPageSize;
+    // An odd number of cache lines, so that the rows of a tile fall into different sets of the processor's cache.
+    const Index score_stride = views.longest + kPageSize + kPageSize / 2;
     const Index scratch_size = kMaxTileRows * 2 * (score_stride + cache.layer.value_stride);
-    table_->attend({qkv.data(), output.data(), views.rows.data(), tasks.data(), scratch_floats(threads_ * scratch_size),
-                    cache.layer, static_cast<Index>(tasks.size()), heads, score_stride, scratch_size,
-                    extent(qkv, 1) / size, scale.value_or(1.0f / std::sqrt(float(size))), optional_vector(sinks, heads)},
-                   threads_);
+    const bool in_pairs = cache.layer.format == Format::kBf16 && table_->attend_in_pairs;
+    (in_pairs ? table_->attend_in_pairs : table_->attend)(
+        {qkv.data(), output.data(), views.rows.data(), tasks.data(), aligned_scratch_floats(threads_ * scratch_size),
+         cache.layer, static_cast<Index>(tasks.size()), heads, score_stride, scratch_size, extent(qkv, 1) / size,
+         scale.value_or(1.0f / std::sqrt(float(size))), optional_vector(sinks, heads)},
+        threads_);
   }
 
   void delta_rule(const Rows& projected, const DeltaWeights& weights, const Array<float, 5>& states,

@@ -18,10 +18,9 @@ void multiply_floats(const LinearArgs& args, const float* input, const char* wei
     const Index ahead = tiles == 1 ? kPrefetchBytes : args.panel_bytes + args.panel_bytes * tile / tiles;
     const Prefetch prefetch = {reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(weights) + ahead),
                                divide_up(kCacheLine, tiles)};
+    const Segment<T> whole = {reinterpret_cast<const T*>(weights), kPanel, depth, prefetch};
     Pair sums[kTileRows];
-    for (Index row = 0; row < end - begin; ++row) sums[row] = Pair{};
-    accumulate(end - begin, input + begin * depth, depth, reinterpret_cast<const T*>(weights), kPanel, depth, prefetch,
-               sums);
+    accumulate<T>(end - begin, {input + begin * depth, depth, &whole, 1, reinterpret_cast<float*>(sums), kPanel});
     for (Index row = begin; row < end; ++row) finish_row(args, row, panel, sums[row - begin]);
   }
 }
@@ -30,6 +29,7 @@ void multiply_floats(const LinearArgs& args, const float* input, const char* wei
 template <class T>
 struct WidenedProduct {
   static constexpr bool kConverts = false;
+  static constexpr bool kHasLoneRow = kStreams > 1;
   static constexpr Index kRows = kTileRows;
 
   static Index row_bytes(Index depth) { return depth * Index(sizeof(float)); }

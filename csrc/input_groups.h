@@ -2,20 +2,47 @@
 #pragma once
 
 #include "bytes.h"
+#include "vector.h"
 
 namespace foredraft {
 namespace {
 
-// In the form of a lane of sums: one number, or for narrow sums one for each pair of a step's bytes.
-inline std::uint32_t as_lane(std::int32_t early_pairs, std::int32_t late_pairs) {
-  if constexpr (kDots != Dots::kNarrow) return early_pairs + late_pairs;
-  return std::uint16_t(early_pairs) | std::uint32_t(late_pairs) << 16;
+// Of 16 values, each raised by 128: the sum of every step's first two in the low 16 bits, and of its last two above.
+inline std::uint32_t sums_of_pairs(const std::int8_t* values) {
+  constexpr std::uint64_t low_bytes = 0x00ff00ff00ff00ff;
+  std::uint64_t words[2], sums = 0;
+  __builtin_memcpy(words, values, sizeof words);
+  for (std::uint64_t word : words) {
+    word ^= 0x8080808080808080;
+    sums += (word & low_bytes) + (word >> 8 & low_bytes);
+  }
+  return std::uint32_t(sums + (sums >> 32));
+}
+
+inline void note_sums(InputGroup& group) {
+  const std::uint32_t early = sums_of_pairs(group.values), late = sums_of_pairs(group.values + kGroupSize / 2);
+  const std::uint32_t raised[] = {early + late, early, late};
+#pragma GCC unroll 3
+  for (int part = 0; part < 3; ++part) {
+    const std::int32_t raise = 128 * (part ? kGroupSize / 4 : kGroupSize / 2);
+    const std::int32_t low = raise - std::int32_t(raised[part] & 0xffff), high = raise - std::int32_t(raised[part] >> 16);
+    group.negated_sums[part] = kDots == Dots::kNarrow ? std::uint16_t(low) | std::uint32_t(high) << 16 : low + high;
+    if (part != 1) group.negated_totals[part / 2] = group.scale * float(low + high);
+  }
+}
+
+// The bits of the largest magnitude. Magnitudes order as their bits do, and a NaN comes out on top.
+inline std::int32_t largest_bits(const float* source) {
+  Ints most = {};
+  for (Index i = 0; i < kGroupSize; i += kLanes) {
+    const Ints bits = (Ints)load(source + i) & 0x7fffffff;
+    most = bits > most ? bits : most;
+  }
+  return largest_lane(most);
 }
 
 inline void quantise_group(const float* source, InputGroup& group) {
-  std::int32_t bits[kGroupSize], most = 0;  // magnitudes order as their bits do, and a NaN comes out on top
-  __builtin_memcpy(bits, source, sizeof bits);
-  for (Index i = 0; i < kGroupSize; ++i) most = (bits[i] & 0x7fffffff) > most ? bits[i] & 0x7fffffff : most;
+  const std::int32_t most = largest_bits(source);
   float largest;
   __builtin_memcpy(&largest, &most, sizeof largest);
   group.scale = largest / 127;
@@ -24,20 +51,9 @@ inline void quantise_group(const float* source, InputGroup& group) {
     return;
   }
   const float inverse = largest > 1e-30f ? 127 / largest : 0;
-  float shifted[kGroupSize];  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-  for (Index i = 0; i < kGroupSize; ++i) shifted[i] = source[i] * inverse + 12582912.0f;
-  __builtin_memcpy(bits, shifted, sizeof bits);
-  for (Index i = 0; i < kGroupSize; ++i) group.values[i] = static_cast<std::int8_t>(bits[i]);
-  using Step = std::int32_t __attribute__((vector_size(16)));
-  Step steps[kGroupSteps];
-  __builtin_memcpy(steps, bits, sizeof steps);
-  Step halves[2] = {};
-  for (Index step = 0; step < kGroupSteps; ++step) halves[step / 4] -= steps[step] - 0x4b400000;
-  const Step sums[] = {halves[0] + halves[1], halves[0], halves[1]};
-  for (int i = 0; i < 3; ++i) group.negated_sums[i] = as_lane(sums[i][0] + sums[i][1], sums[i][2] + sums[i][3]);
-  const auto total = [&](Step sum) { return group.scale * float(sum[0] + sum[1] + sum[2] + sum[3]); };
-  group.negated_totals[0] = total(sums[0]);
-  group.negated_totals[1] = total(sums[2]);
+  for (Index i = 0; i < kGroupSize; i += kLanes)  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    store_bytes(group.values + i, (Ints)(load(source + i) * inverse + 12582912.0f));
+  note_sums(group);
 }
 
 // A row's groups lie `stride` apart. With an order, stored column j takes the input that its entry j names, or zero.

@@ -11,49 +11,57 @@
 namespace foredraft {
 namespace {
 
+constexpr int kRowsAtOnce = 2;  // enough independent sums to hide the dot product's latency
+
 // Some rows' inputs, against some groups of one panel that begin with a block.
 struct GroupRun {
   const char* blocks;
   const InputGroup* inputs;  // [groups, input_stride], each beginning with these rows
   Pair* sums;                // [rows]
   Index rows, groups, input_stride, groups_per_block;
-  Index prefetch_bytes;
 };
 
-// One format's inner loop. Nothing else is compiled for each format.
+// One format's inner loops. Nothing else is compiled for each format.
 template <Format F>
 class GroupKernel {
  public:
   // A group's weights stay in registers while the rows pass, so that they are unpacked once.
-  static void add(const GroupRun& run) {
-    const Index rows = run.rows, stride = run.input_stride, per_block = kLayout.groups > 1 ? kLayout.groups : 
-                (kLayout.header == Header::kZeroPoint ? run.groups_per_block : 1);
-    // Requests to memory are spread among the rows. In one burst they would stall the arithmetic behind them.
-    const Index burst = divide_up(kLayout.block_bytes() * kPanel / kLayout.groups, kCacheLine * divide_up(rows, kRowsAtOnce));
-    const InputGroup* inputs = run.inputs;
+  static void add_rows(const GroupRun& run) {
+    const Index rows = run.rows;
     Pair* const sums = run.sums;
-    const char* stored = run.blocks;
-    const Index distance = run.prefetch_bytes;
-    auto ahead = reinterpret_cast<std::uintptr_t>(stored) + distance;
-    for (Index left = run.groups; left > 0; left -= per_block) {
-      const char* header = stored;
-      stored += kLayout.header_bytes() * kPanel;
-      for (Index group = 0; group < smaller(left, per_block); ++group, inputs += stride) {
-        GroupWeights weights;
-        unpack_codes<F, kRaise>(stored, weights);
-        const Scales scales[] = {unpack_scales<F>(header, group, 0), unpack_scales<F>(header, group, 1)};
-        stored += kLayout.code_bytes() * kPanel;
-        const auto goal = reinterpret_cast<std::uintptr_t>(stored) + distance;
-        const auto fetch_some = [&]() __attribute__((always_inline)) {
-          for (Index line = 0; line < burst && ahead < goal; ++line, ahead += kCacheLine)
-            __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-        };
-        Index row = 0;
-        for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce)
-          fetch_some(), add_rows<kRowsAtOnce>(weights, scales, inputs + row, sums + row);
-        for (; row < rows; ++row) fetch_some(), add_rows<1>(weights, scales, inputs + row, sums + row);
+    for_each_group(run, [&](const char* header, Index group, const InputGroup* inputs) {
+      const Scales scales[] = {unpack_scales<F>(header, group, 0), unpack_scales<F>(header, group, 1)};
+      GroupWeights weights;
+      unpack_codes<F, kRaise>(codes_of(header, group), weights);
+      // Requests to memory are spread among the rows. In one burst they would stall the arithmetic behind them.
+      Index fetched = 0;
+      const auto fetch_some = [&]() __attribute__((always_inline)) {
+        for (Index line = 0; line < divide_up(kGroupBytes, 4); line += kCacheLine, fetched += kCacheLine)
+          prefetch(header, group * kGroupBytes + kPrefetchBytes + fetched);
+      };
+      Index row = 0;
+      for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) {
+        if (fetched < kGroupBytes) fetch_some();
+        add<kRowsAtOnce>(weights, scales, inputs + row, sums + row);
       }
-    }
+      while (fetched < kGroupBytes) fetch_some();
+      if (row < rows) add<1>(weights, scales, inputs + row, sums + row);
+    });
+  }
+
+  // One row, against kStreams panels that lie `panel_stride` bytes apart.
+  static void add_streams(const GroupRun& run, Index panel_stride) {
+    Pair* const sums = run.sums;
+    for_each_group(run, [&](const char* header, Index group, const InputGroup* inputs) {
+#pragma GCC unroll 1
+      for (Index stream = 0; stream < kStreams; ++stream, header += panel_stride) {
+        prefetch_stream(header + group * kGroupBytes, kGroupBytes);
+        const Scales scales[] = {unpack_scales<F>(header, group, 0), unpack_scales<F>(header, group, 1)};
+        GroupWeights weights;
+        unpack_codes<F, kRaise>(codes_of(header, group), weights);
+        add<1>(weights, scales, inputs, sums + stream);
+      }
+    });
   }
 
  private:
@@ -69,6 +77,22 @@ class GroupKernel {
   static constexpr Index kPieces =
       kKind == Dots::kNarrow && kLayout.bits == 5 && kLayout.has_minima() ? 2 : kLayout.parts;
 
+  static constexpr Index kGroupBytes = kLayout.block_bytes() * kPanel / kLayout.groups;  // with its share of the header
+
+  template <class Body>
+  static inline __attribute__((always_inline)) void for_each_group(const GroupRun& run, const Body& body) {
+    const Index per_block = kLayout.header == Header::kZeroPoint ? run.groups_per_block : kLayout.groups;
+    const Index stride = run.input_stride;
+    const InputGroup* inputs = run.inputs;
+    const char* header = run.blocks;
+    for (Index left = run.groups; left > 0; left -= per_block, header = codes_of(header, per_block))
+      for (Index group = 0; group < smaller(left, per_block); ++group, inputs += stride) body(header, group, inputs);
+  }
+
+  static const char* codes_of(const char* header, Index group) {
+    return header + (kLayout.header_bytes() + group * kLayout.code_bytes()) * kPanel;
+  }
+
   static inline __attribute__((always_inline)) Ints start_of(const InputGroup& input, Index piece) {
     if constexpr (kRaise == 0) return Ints{};
     const Bits sums = input.negated_sums[kPieces == 1 ? 0 : 1 + piece] + Bits{};
@@ -77,8 +101,8 @@ class GroupKernel {
   }
 
   template <int Rows>
-  static inline __attribute__((always_inline)) void add_rows(const GroupWeights& weights, const Scales (&scales)[2],
-                                                             const InputGroup* inputs, Pair* __restrict sums) {
+  static inline __attribute__((always_inline)) void add(const GroupWeights& weights, const Scales (&scales)[2],
+                                                        const InputGroup* inputs, Pair* __restrict sums) {
     Vec products[Rows][2];  // with two parts, their scales are in these already
 #pragma GCC unroll 2
     for (Index piece = 0; piece < kPieces; ++piece) {
@@ -112,55 +136,61 @@ class GroupKernel {
   }
 };
 
-using AddGroups = void (*)(const GroupRun&);
+struct GroupKernels {
+  void (*add_rows)(const GroupRun&);
+  void (*add_streams)(const GroupRun&, Index panel_stride);
+};
 
-// Formats that differ only in the size of a block share a kernel.
+// Formats that differ only in the size of a block share their kernels.
 template <Format F = Format::kInt8>
-inline AddGroups kernel_of(Format format) {
+inline GroupKernels kernels_of(Format format) {
   constexpr Layout layout = layout_of(F);
   constexpr Format same = layout.header != Header::kZeroPoint ? F : layout.bits == 4 ? Format::kU4G32 : Format::kU8G32;
   if constexpr (int(F) + 1 < kNumFormats)
-    if (format != F) return kernel_of<static_cast<Format>(int(F) + 1)>(format);
-  return GroupKernel<same>::add;
+    if (format != F) return kernels_of<static_cast<Format>(int(F) + 1)>(format);
+  using Kernel = GroupKernel<same>;
+  return {Kernel::add_rows, Kernel::add_streams};
 }
 
+// The converted input is a series of tiles, each [groups, its rows], so that a kernel reads it from end to end.
 struct IntegerProduct {
   static constexpr bool kConverts = true;
+  static constexpr bool kHasLoneRow = true;
   static constexpr Index kRows = 64;
-  static constexpr Index kGroupsPerTurn = 8;  // of a stream: whole blocks of every format
 
   static Index row_bytes(Index depth) { return divide_up(depth, kGroupSize) * Index(sizeof(InputGroup)); }
+  static Index groups(const LinearArgs& args) { return divide_up(args.stored_depth, kGroupSize); }
+  static Index tile_rows(const LinearArgs& args, Index row) { return smaller(kRows, args.rows - row / kRows * kRows); }
 
-  // The converted input is [groups, rows].
-  static void convert(const LinearArgs& args, Index row, Index matrix, const float* source) {
-    quantise_row(source, args.order ? args.order + matrix * args.stored_depth : nullptr, args.stored_depth,
-                 static_cast<InputGroup*>(args.converted) + row, args.rows);
+  static InputGroup* first_group(const LinearArgs& args, Index row) {
+    return static_cast<InputGroup*>(args.converted) + row / kRows * kRows * groups(args) + row % kRows;
   }
 
-  static void multiply(const LinearArgs& args, const void* input, const char* weights, Index first_row, Index rows,
+  static GroupRun run_of(const LinearArgs& args, const char* weights, Index row, Index rows, Pair* sums) {
+    return {weights, first_group(args, row), sums, rows, groups(args), tile_rows(args, row), layout_of(args.format).groups};
+  }
+
+  static void convert(const LinearArgs& args, Index row, Index matrix, const float* source) {
+    quantise_row(source, args.order ? args.order + matrix * args.stored_depth : nullptr, args.stored_depth,
+                 first_group(args, row), tile_rows(args, row));
+  }
+
+  static void multiply(const LinearArgs& args, const void*, const char* weights, Index first_row, Index rows,
                        Index panel) {
-    const AddGroups add = kernel_of(args.format);
-    const Index groups = divide_up(args.stored_depth, kGroupSize), per_block = layout_of(args.format).groups;
-    for (Index begin = first_row; begin < first_row + rows; begin += kRows) {
-      const Index count = smaller(kRows, first_row + rows - begin);
+    const auto add_rows = kernels_of(args.format).add_rows;
+    for (Index begin = first_row, count; begin < first_row + rows; begin += count) {
+      count = smaller(kRows - begin % kRows, first_row + rows - begin);
       Pair sums[kRows];
       for (Index row = 0; row < count; ++row) sums[row] = Pair{};
-      add({weights, static_cast<const InputGroup*>(input) + begin, sums, count, groups, args.rows, per_block,
-           kPrefetchBytes});
+      add_rows(run_of(args, weights, begin, count, sums));
       for (Index row = 0; row < count; ++row) finish_row(args, begin + row, panel, sums[row]);
     }
   }
 
-  static void multiply_row(const LinearArgs& args, const void* input, const char* weights, Index row, Index panel,
+  static void multiply_row(const LinearArgs& args, const void*, const char* weights, Index row, Index panel,
                            Index spacing) {
-    const AddGroups add = kernel_of(args.format);
-    const Index groups = divide_up(args.stored_depth, kGroupSize), per_block = layout_of(args.format).groups;
-    const Index turn_bytes = column_bytes(args.format, kGroupsPerTurn * kGroupSize) * kPanel;
     Pair sums[kStreams] = {};
-    for (Index group = 0; group < groups; group += kGroupsPerTurn, weights += turn_bytes)
-      for (Index stream = 0; stream < kStreams; ++stream)
-        add({weights + stream * spacing * args.panel_bytes, static_cast<const InputGroup*>(input) + group * args.rows + row,
-             sums + stream, 1, smaller(kGroupsPerTurn, groups - group), args.rows, per_block, kStreamPrefetchBytes});
+    kernels_of(args.format).add_streams(run_of(args, weights, row, 1, sums), spacing * args.panel_bytes);
     for (Index stream = 0; stream < kStreams; ++stream) finish_row(args, row, panel + stream * spacing, sums[stream]);
   }
 };

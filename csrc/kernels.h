@@ -238,6 +238,8 @@ struct DeltaArgs {
 
 using Multiply = void (*)(const LinearArgs&, const RowGroups* or_null, int threads);
 
+using Attend = void (*)(const AttentionArgs&, int threads);
+
 struct KernelTable {
   Index lanes, tile_rows;
   void (*norm)(const NormArgs&, int threads);
@@ -247,15 +249,17 @@ struct KernelTable {
   Multiply bf16_pairs;  // or null
   Multiply integers;    // for every quantised format
   void (*rotate_and_store)(const RotaryArgs&, int threads);
-  void (*attend)(const AttentionArgs&, int threads);
+  Attend attend;
   void (*delta_rule)(const DeltaArgs&, int threads);
   void (*short_convolution)(const ShortConvolutionArgs&, int threads);
   void (*best)(const BestArgs&, int threads);
   RoundedProduct rounded_product = nullptr;  // only where it is faster than fp32
+  Attend attend_in_pairs = nullptr;          // for a bf16 cache
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;
 extern const Multiply kAvxVnni, kAvx512Vnni, kAvx512Bf16, kNeonDotprod, kNeonI8mm;
+extern const Attend kAvx512Bf16Attend;
 extern const RoundedProduct kAvxVnniRounded, kAvx512VnniRounded;
 
 // The column whose score is highest with its token's noise added. It is the same on every instruction set.

@@ -1,4 +1,4 @@
-// How the weights of each format lie in a panel. A change here needs a new LAYOUT_VERSION in ops/cpu/panels.py.
+// How the weights of each format lie in a panel.
 //
 // A panel holds 2 * lanes rows of a matrix, which are its columns. It is a sequence of fields, and a field has the same
 // 1, 2 or 4 bytes of every column side by side, so that a vector reads one for each lane. The exception is bf16 that is
@@ -25,7 +25,7 @@ constexpr Index kGroupSteps = kGroupSize / 4;
 // clang-format off
 enum class Format {
   kFp32, kBf16, kBf16Pairs, kFp16,
-  kInt8, kInt4, kMxfp4,
+  kInt8, kMxfp4,
   kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K, kIq4Nl, kIq4Xs,
   kU4G32, kU4G64, kU4G128, kU8G32, kU8G64, kU8G128, kWide, kWideMin,
 };
@@ -91,7 +91,6 @@ struct Layout {
 // Of a quantised format.
 [[gnu::always_inline]] constexpr Layout layout_of(Format format) {
   switch (format) {
-    case Format::kInt4: return {4, Header::kBf16};
     case Format::kMxfp4: return {4, Header::kExponent, 1, 1, Levels::kMxfp4};
     case Format::kQ8_0: return {8, Header::kFp16};
     case Format::kQ4_0: return {4, Header::kFp16};

@@ -6,6 +6,7 @@
 //   row_bytes(depth)    the size of an input row in that form
 //   convert(...)        writes a row in that form
 //   multiply(...)       finishes some rows of one panel
+//   kHasLoneRow         whether it has the next one
 //   multiply_row(...)   finishes one row of kStreams panels, which lie `spacing` panels apart
 #pragma once
 
@@ -24,8 +25,9 @@ constexpr Index kStreams = kLanes < 16 ? 4 : 1;
 constexpr Index kStreamPrefetchBytes = 640;
 
 inline void prefetch_stream(const void* start, Index bytes) {
+  const auto ahead = reinterpret_cast<std::uintptr_t>(start) + (kStreams > 1 ? kStreamPrefetchBytes : kPrefetchBytes);
   for (Index line = 0; line < bytes; line += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(start) + kStreamPrefetchBytes + line));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kStreams > 1 ? 3 : 2);
 }
 
 inline void write_columns(const LinearArgs& args, Index row, Index column, Vec values) {
@@ -75,7 +77,7 @@ void multiply_share(const LinearArgs& args, const void* input, Index matrix, Ind
   const char* panels = static_cast<const char*>(args.panels) + matrix * args.num_panels * args.panel_bytes;
   const Index end = args.num_panels * (share + 1) / shares;
   Index panel = args.num_panels * share / shares;
-  if constexpr (kStreams > 1) {
+  if constexpr (Product::kHasLoneRow) {
     const Index spacing = rows == 1 ? (end - panel) / kStreams : 0;
     for (Index first = panel; first < panel + spacing; ++first)
       Product::multiply_row(args, input, panels + first * args.panel_bytes, first_row, first, spacing);

@@ -30,7 +30,6 @@ constexpr Source source_of(Format format) {
   const Layout layout = layout_of(format);
   switch (format) {
     case Format::kInt8: return {32, {0, 8, 32}};
-    case Format::kInt4: return {16, {0, 4, 16}, {}, 0x08080808};
     case Format::kMxfp4: return {16, {0, 4, 1}};
     case Format::kQ8_0: return {34, {2, 8, 32}};
     case Format::kQ4_0:
@@ -71,7 +70,7 @@ void write_codes(const Byte* block, const Byte* later, unsigned group, Target& t
   std::uint32_t fields[bits] = {};
 #pragma GCC unroll 8
   for (unsigned step = 0; step < kGroupSteps; ++step) {
-    const unsigned first = group * kGroupSize + 4 * (F == Format::kInt4 ? step ^ 4 : is_wide(F) ? step % 4 : step);
+    const unsigned first = group * kGroupSize + 4 * (is_wide(F) ? step % 4 : step);
     const std::uint32_t low = read_step(source.low, is_wide(F) && step >= 4 ? later : block, first) ^ source.flip;
     if constexpr (bits == 8) fields[step] = low;
     if constexpr (bits < 8) fields[step % 4] |= low << step / 4 * 4;

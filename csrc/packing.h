@@ -15,7 +15,7 @@ struct PackingArgs {
   bool gated;          // whether the rows take only half of each panel
 };
 
-constexpr bool has_scales_apart(Format format) { return Format::kInt8 <= format && format <= Format::kMxfp4; }
+constexpr bool has_scales_apart(Format format) { return format == Format::kInt8 || format == Format::kMxfp4; }
 
 // Of a row's values.
 Index source_bytes(Format format, Index depth);

@@ -60,17 +60,29 @@ inline Pair load_pair(const Bf16* source) {
 
 inline Pair load_pair(const Fp16* source) { return {load_fp16(source), load_fp16(source + kLanes)}; }
 
+// The lanes of both in turn, from lane `First` of each.
+template <Index First>
+inline Vec zip(Vec even, Vec odd) {
+#ifdef __clang__
+  Vec zipped = {};
+  for (Index lane = 0; lane < kLanes; ++lane) zipped[lane] = (lane % 2 ? odd : even)[First + lane / 2];
+  return zipped;
+#else
+  Bits sources = {};
+#pragma GCC unroll 16
+  for (Index lane = 0; lane < kLanes; ++lane) sources[lane] = lane % 2 * kLanes + First + lane / 2;
+  return __builtin_shuffle(even, odd, sources);
+#endif
+}
+
+template <class T>
+constexpr bool kSharesLanes = __is_same(T, Bf16);
+
 // Writes sums in the memory order of the T columns that they came from.
 template <class T>
 inline void store_pair(float* target, Pair pair) {
-  float first[kLanes], second[kLanes];
-  store(first, pair.first);
-  store(second, pair.second);
-  constexpr bool shared_lanes = __is_same(T, Bf16);
-  for (Index lane = 0; lane < kLanes; ++lane) {
-    target[shared_lanes ? 2 * lane : lane] = first[lane];
-    target[shared_lanes ? 2 * lane + 1 : kLanes + lane] = second[lane];
-  }
+  store(target, kSharesLanes<T> ? zip<0>(pair.first, pair.second) : pair.first);
+  store(target + kLanes, kSharesLanes<T> ? zip<kLanes / 2>(pair.first, pair.second) : pair.second);
 }
 
 inline void narrow(float value, float& target) { target = value; }

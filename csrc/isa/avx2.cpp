@@ -3,7 +3,6 @@
 namespace foredraft {
 namespace {
 constexpr Dots kDots = Dots::kNarrow;
-constexpr int kRowsAtOnce = 4;
 
 // Left to itself, the compiler regroups a chain of integer additions, and the waiting terms overflow the registers.
 inline __attribute__((always_inline)) Ints settled(Ints sums) {

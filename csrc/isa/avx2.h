@@ -26,5 +26,16 @@ inline Ints total_of<Dots::kNarrow>(Ints sums) {
 inline Bytes look_up(Bytes table, Bytes codes) { return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
 
 inline Ints load_bytes(const void* source) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(source)); }
+
+inline void store_bytes(std::int8_t* target, Ints lanes) {
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)lanes, _mm256_set1_epi32(0x0c080400));
+  _mm_storeu_si64(target, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+}
+
+inline std::int32_t largest_lane(Ints lanes) {
+  __m128i most = _mm_max_epi32(_mm256_castsi256_si128((__m256i)lanes), _mm256_extracti128_si256((__m256i)lanes, 1));
+  most = _mm_max_epi32(most, _mm_srli_si128(most, 8));
+  return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_si128(most, 4)));
+}
 }  // namespace
 }  // namespace foredraft

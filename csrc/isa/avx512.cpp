@@ -3,7 +3,6 @@
 namespace foredraft {
 namespace {
 constexpr Dots kDots = Dots::kNarrow;
-constexpr int kRowsAtOnce = 2;
 
 // The weights' signs move to the inputs. Two products of at most 128 * 127 then fit in 16 bits.
 template <>

@@ -31,5 +31,18 @@ inline Bytes look_up(Bytes table, Bytes codes) { return (Bytes)_mm512_shuffle_ep
 inline Ints load_bytes(const void* source) {
   return (Ints)_mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128(static_cast<const __m128i*>(source)));
 }
+
+inline void store_bytes(std::int8_t* target, Ints lanes) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_maskz_cvtepi32_epi8(-1, (__m512i)lanes));
+}
+
+inline std::int32_t largest_lane(Ints lanes) {
+  const auto keep_larger = [&](__m512i others) { lanes = lanes > (Ints)others ? lanes : (Ints)others; };
+  keep_larger(_mm512_maskz_alignr_epi32(-1, (__m512i)lanes, (__m512i)lanes, 8));
+  keep_larger(_mm512_maskz_alignr_epi32(-1, (__m512i)lanes, (__m512i)lanes, 4));
+  keep_larger(_mm512_bsrli_epi128((__m512i)lanes, 8));
+  keep_larger(_mm512_bsrli_epi128((__m512i)lanes, 4));
+  return lanes[0];
+}
 }  // namespace
 }  // namespace foredraft

@@ -3,7 +3,6 @@
 namespace foredraft {
 namespace {
 constexpr Dots kDots = Dots::kUnsigned;
-constexpr int kRowsAtOnce = 4;
 
 template <>
 inline Ints dot<Dots::kUnsigned>(Ints sums, Bytes weights, Bytes inputs) {

@@ -21,7 +21,6 @@ inline Vec load_fp16(const void* source) {
 namespace foredraft {
 namespace {
 constexpr Dots kDots = Dots::kSigned;
-constexpr int kRowsAtOnce = 2;
 
 template <>
 inline Ints dot<Dots::kSigned>(Ints sums, Bytes weights, Bytes inputs) {
@@ -43,5 +42,12 @@ inline Ints load_bytes(const void* source) {
   __builtin_memcpy(&four, source, sizeof four);
   return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
 }
+
+inline void store_bytes(std::int8_t* target, Ints lanes) {
+  const std::int32_t four = ((Ints)look_up((Bytes)lanes, (Bytes)(0x0c080400 + Ints{})))[0];
+  __builtin_memcpy(target, &four, sizeof four);
+}
+
+inline std::int32_t largest_lane(Ints lanes) { return vmaxvq_s32((int32x4_t)lanes); }
 }  // namespace
 }  // namespace foredraft

@@ -24,7 +24,6 @@ inline Vec load_fp16(const void* source) {
 namespace foredraft {
 namespace {
 constexpr Dots kDots = Dots::kSigned;
-constexpr int kRowsAtOnce = 1;
 
 // Bytes widen in place to 16 bits, where two products of at most 128 * 127 fit.
 template <>
@@ -46,6 +45,16 @@ inline Bytes look_up(Bytes table, Bytes codes) {
 inline Ints load_bytes(const void* source) {
   const auto* bytes = static_cast<const std::int8_t*>(source);
   return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+inline void store_bytes(std::int8_t* target, Ints lanes) {
+  for (Index lane = 0; lane < kLanes; ++lane) target[lane] = static_cast<std::int8_t>(lanes[lane]);
+}
+
+inline std::int32_t largest_lane(Ints lanes) {
+  std::int32_t most = lanes[0];
+  for (Index lane = 1; lane < kLanes; ++lane) most = lanes[lane] > most ? lanes[lane] : most;
+  return most;
 }
 }  // namespace
 }  // namespace foredraft

@@ -1,5 +1,6 @@
 """Each kernel against its PyTorch twin, and bit for bit against itself, on every instruction set that runs here."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -210,8 +211,9 @@ def test_attention_matches_its_twin(isa, dtype, parents, causal, num_cached, hea
     rows = list(range(num_cached, num_cached + len(parents)))
     passes = [(rows, parents if causal else chain_parents(len(rows)))]
     actual, expected = (case.run(ops, passes, causal=causal, window=window) for ops in (kernels(isa), TorchOps()))
-    # A key may round the other way, and a GPU rounds queries and weights to bf16 too.
-    assert_near(actual, expected, 2e-5 if dtype == torch.float32 else 0.05 if isa == "cuda" else 2e-3)
+    # A key may round the other way. A GPU and the bf16 dot product round queries and weights to bf16 too.
+    rounding = 0.05 if isa == "cuda" else 0.02 if (isa, dtype) == ("avx512-bf16", torch.bfloat16) else 2e-3
+    assert_near(actual, expected, 2e-5 if dtype == torch.float32 else rounding)
 
 
 @pytest.mark.parametrize("isa", with_their_tiers(["torch", *KERNELS]))
@@ -249,6 +251,21 @@ def test_the_small_cuda_tiles_of_wide_fp32_heads_match_their_twin(num_rows):
     case = AttentionCase(40, num_rows, 256, 6, torch.float32)
     passes = [(list(range(40, 40 + num_rows)), chain_parents(num_rows))]
     assert_near(case.run(kernels("cuda"), passes), case.run(TorchOps(), passes), 1e-4)
+
+
+@every_isa
+@pytest.mark.parametrize("window", [None, 70, 71])
+def test_a_bf16_cache_gives_each_entry_its_own_weight(isa, window):
+    """Scores are whole powers of two and values whole numbers, so that no instruction set rounds anything."""
+    ops, count, size = CpuOps(2, isa), 149, 64
+    queries, keys, values = torch.randint(-1, 2, (3, count, size)).float()
+    shape = CacheShape((Pages(1, size),), torch.bfloat16)
+    layer, qkv = KVCache(ops, shape, max(PAGES) + 1).layers[0], torch.cat([queries, keys, values], dim=1)
+    batch = Batch.of([Span(0, [0] * count, chain_parents(count), 0, PAGES)])
+    layer.store(qkv, None, None, ops.plan_slots(batch.slots))
+    actual = layer.attend(qkv, ops.plan_views(batch.visibility(window=window)), Scoring(math.log(2)))
+    weights = (queries @ keys.T).exp2().tril().triu(1 - (window or count))
+    assert_near(actual, weights / weights.sum(1, keepdim=True) @ values)
 
 
 @every_isa

@@ -16,9 +16,6 @@ from foredraft.ops.formats import BLOCK_FORMATS, COMMON_FORMATS, Format
 from foredraft.ops.protocol import Gate, Norm
 from foredraft.ops.weight import Weight
 
-LAYOUT_VERSION = 1
-"""Of the panels' bytes. A new one makes cached panels stale."""
-
 FORMATS = (*COMMON_FORMATS, Format.FP16, *BLOCK_FORMATS)
 
 _ARENA_BYTES = 256 << 20
@@ -50,8 +47,8 @@ class Packer:
 
     @property
     def layout(self) -> str:
-        """Packers that agree on this write the same bytes."""
-        return f"v{LAYOUT_VERSION}-{self.kernels.lanes}{'-pairs' if self.pairs_bf16 else ''}"
+        """Packers of one build that agree on this write the same bytes."""
+        return f"{self.kernels.lanes}{'-pairs' if self.pairs_bf16 else ''}"
 
     def native_format(self, format: Format) -> _native.Format:
         kept = kept_format(format)
