@@ -37,6 +37,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 LOCAL_URL = re.compile(r"http://127\.0\.0\.1:\d+")
+NUM_REVIEWS = 200
 
 ONLY_PARSED = (
     "make ",
@@ -51,7 +52,7 @@ LLAMA_CPP = ("python convert_hf_to_gguf.py ", "llama-server ")
 
 MARKED = {
     "thorough": ("--tensor-parallel-size", "--peer"),  # each starts another process with PyTorch
-    "slow": ("http://127.0.0.1:", "foredraft train ", "--concurrency"),
+    "slow": ("http://127.0.0.1:", "foredraft train ", "--concurrency", "reviews.csv"),
 }
 SHORTENED = {
     "generate": "--max-tokens 4",
@@ -103,6 +104,7 @@ def home(tmp_path_factory):
     tiny.save_drafter(folder / "bundled-drafter", tiny.drafter(**sizes))
     shutil.copy(ROOT / "tests/data/pictures/cat.jpg", folder)
     (folder / "question.txt").write_text("Why is the sky blue?\n")
+    (folder / "reviews.csv").write_text("text\n" + "".join(f"Review {number}\n" for number in range(NUM_REVIEWS)))
     (records,) = (block.text for block in BLOCKS if (block.page, block.language) == ("formats", "json"))
     for name in ("questions.jsonl", "train-gsm8k.jsonl"):
         (folder / name).write_text(records)
@@ -165,8 +167,13 @@ def test_codexs_settings_are_those_that_the_check_of_clients_runs(text):
 
 
 @pytest.mark.parametrize("text", examples("python"))
-def test_a_python_example_runs(text, localised):
-    exec(localised(text), {})
+def test_a_python_example_runs(text, localised, capsys):
+    exec(localised(text), names := {})
+    if "reviews.csv" in text:
+        lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+        assert sorted(line["row"] for line in lines) == list(range(NUM_REVIEWS))
+        assert all(names["Review"].model_validate(line["review"], strict=True) for line in lines)
+        assert len(list(filter(None, text.splitlines()))) < 10
 
 
 @pytest.mark.parametrize("text", examples("sh"))

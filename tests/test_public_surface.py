@@ -30,7 +30,7 @@ TARGET = {
     **TEMPLATING,
 }
 DRAFTING = {"draft_tokens": "auto", "draft_weights": "auto", "draft_rope": "auto", "verify": "coupled"}
-CACHING = {"prefix_cache_bytes": None}
+CACHING = {"prefix_cache_bytes": None, "keep_learned": False}
 REPLY = {
     "max_tokens": 512,
     "min_tokens": 0,
@@ -61,6 +61,10 @@ SIGNATURES = {  # the parameters that may be given by position, and then the oth
     "LLM.generate": ({"self": REQUIRED, "prompts": REQUIRED, "params": None}, {}),
     "LLM.chat": ({"self": REQUIRED, "messages": REQUIRED, "params": None}, TEMPLATING),
     "LLM.stream": ({"self": REQUIRED, "messages": REQUIRED, "params": None}, TEMPLATING),
+    "LLM.as_completed": (
+        {"self": REQUIRED, "queries": REQUIRED, "params": None},
+        TEMPLATING | {"return_errors": False},
+    ),
     "LLM.close": ({"self": REQUIRED}, {}),
     "SamplingParams": (
         {},
@@ -154,7 +158,9 @@ def part_of(actual, pinned):
 
 
 def test_names():
-    assert {"LLM", "SamplingParams", "Completion", "Delta", "ForedraftError"} <= set(package.__all__)
+    assert {"LLM", "SamplingParams", "Completion", "Delta", "ForedraftError", "Query", "Failure"} <= set(
+        package.__all__
+    )
     assert all(hasattr(package, name) for name in package.__all__)
     assert issubclass(package.ForedraftError, Exception)
     assert hasattr(package.LLM, "__enter__")
@@ -172,7 +178,8 @@ def test_signatures(name):
     assert part_of(defaults, pinned) == pinned
     by_position = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     assert by_position[: len(positional)] == list(positional)
-    assert REQUIRED not in [default for added, default in defaults.items() if added not in pinned]
+    added = [each for each in parameters if each.name not in pinned and each.kind is not each.VAR_KEYWORD]
+    assert REQUIRED not in [each.default for each in added]
 
 
 @pytest.mark.parametrize("command", FLAGS)

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.request import Completion, Delta, SamplingParams
+from foredraft.core.request import Completion, Delta, Failure, Query, SamplingParams
 
 if TYPE_CHECKING:
     from foredraft.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Completion", "Delta", "ForedraftError", "SamplingParams"]
+__all__ = ["LLM", "Completion", "Delta", "Failure", "ForedraftError", "Query", "SamplingParams"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,12 +1,14 @@
 """The Python API."""
 
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
-from typing import Any, Literal, Self, cast
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import starmap
+from typing import Any, Literal, NamedTuple, Self, Unpack, cast, overload
 
 from foredraft.chat.conversation import Conversation
-from foredraft.chat.options import NO_OPTIONS, ChatOptions
 from foredraft.core.config import (
     DEFAULT_IMAGE_MAX_TOKENS,
     DEFAULT_MAX_IMAGE_PIXELS,
@@ -18,13 +20,44 @@ from foredraft.core.config import (
     Name,
 )
 from foredraft.core.errors import ForedraftError, OptionError, PromptError, blaming
-from foredraft.core.request import GREEDY_BY_DEFAULT, Completion, Delta, SamplingParams
+from foredraft.core.request import GREEDY_BY_DEFAULT, Completion, Delta, Failure, Query, SamplingParams
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
-from foredraft.engine.prompts import EncodedPrompt, encode_conversation, encode_raw
 from foredraft.engine.reply import Reply
+from foredraft.tasks.answers import Answer, Desk
+from foredraft.tasks.errors import in_one_line
+from foredraft.tasks.options import ReplyKeywords, ReplyOptions, overridden
+from foredraft.tasks.preparation import Prepared, Preparer
+from foredraft.tasks.task import Generate
 
 Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_CLOSED = "this LLM is closed; make a new one"
+
+
+class _Waiting(NamedTuple):
+    id: str | int
+    origin: str  # for its errors
+    prepare: Callable[[Preparer], tuple[Generate, Prepared]]
+
+
+class _Intake:
+    """The queries that wait. An error ends them, and is kept until the running ones are answered."""
+
+    def __init__(self, queue: Iterator[_Waiting]) -> None:
+        self._queue = queue
+        self.error: Exception | None = None
+
+    def take(self) -> _Waiting | None:
+        try:
+            return None if self.error else next(self._queue, None)
+        except Exception as error:  # from the caller's own iterator
+            self.stop(error)
+            return None
+
+    def stop(self, error: Exception) -> None:
+        self.error = self.error or error
 
 
 class LLM:
@@ -57,6 +90,7 @@ class LLM:
         max_image_pixels: int = DEFAULT_MAX_IMAGE_PIXELS,
         image_max_tokens: int = DEFAULT_IMAGE_MAX_TOKENS,
         prefix_cache_bytes: int | None = None,
+        keep_learned: bool = False,
         reasoning: str = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
@@ -81,10 +115,23 @@ class LLM:
             max_image_pixels=max_image_pixels,
             image_max_tokens=image_max_tokens,
             prefix_cache_bytes=prefix_cache_bytes,
+            keep_learned=keep_learned,
             reasoning=reasoning,
             chat_template_kwargs=chat_template_kwargs,
         )
-        self._engine: Engine | None = load(config).engine()
+        self._adopt(load(config).engine())
+
+    @classmethod
+    def _around(cls, engine: Engine) -> Self:
+        """For the commands, which load their own."""
+        llm = cls.__new__(cls)
+        llm._adopt(engine)
+        return llm
+
+    def _adopt(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._desk: Desk | None = Desk(engine)
+        self._num_seats = engine.limits.max_num_seqs
         # The garbage collector can close an abandoned stream on any thread, even in the middle of a step.
         # So the lock is re-entrant, and replies wait in `_leaving` until the engine is not in use.
         self._lock = threading.RLock()
@@ -103,24 +150,18 @@ class LLM:
             if self._engine:
                 self._engine.target.group.close()
             self._engine = None
+            self._desk = None
 
     def generate(
-        self, prompts: str | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self, prompts: str | Iterable[Prompt], params: Params = None, **options: Unpack[ReplyKeywords]
     ) -> list[Completion]:
         """Continue raw texts or lists of token ids, with no chat template. Completions come in the prompts' order."""
         if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | Set):
             raise PromptError("prompts must be a list of strings or of token id lists")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise OptionError(f"there are {len(prompts)} prompts but {len(each)} params; give one, or one for each")
-        with self._open() as engine:
-            checked = []
-            for index, prompt in enumerate(prompts):
-                with blaming(f"prompts[{index}]"):
-                    checked.append((encode_raw(engine, prompt), _checked(engine, each[index])))
-        return self._complete(checked)
+        return self._complete_all("prompts", ReplyOptions.of(options).raw_task, prompts, params)
 
+    @overload
     def chat(
         self,
         messages: Conversation,
@@ -128,15 +169,40 @@ class LLM:
         *,
         reasoning: str = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Completion:
-        """The assistant's next turn. A message's content is a string, or a list of text and image parts.
+        **options: Unpack[ReplyKeywords],
+    ) -> Completion: ...
 
-        `reasoning` ("on" or "off") and `chat_template_kwargs` come before the ones that this LLM was made with.
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Conversation],
+        params: Params = None,
+        *,
+        reasoning: str = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ReplyKeywords],
+    ) -> list[Completion]: ...
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        reasoning: str = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ReplyKeywords],
+    ) -> Completion | list[Completion]:
+        """The assistant's next turn; or, given a list of conversations, that of each, in their order.
+
+        A message's content is a string, or a list of text and image parts. `reasoning` ("on" or "off") and
+        `chat_template_kwargs` come before the ones that this LLM was made with.
         """
-        options = ChatOptions.of(reasoning, chat_template_kwargs)
-        with self._open() as engine:
-            request = encode_conversation(engine, messages, options), _checked(engine, params)
-        return self._complete([request])[0]
+        task_of = ReplyOptions.of(_keywords(options, reasoning, chat_template_kwargs)).chat_task
+        if isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple):
+            return self._complete_all("conversations", task_of, messages, params)
+        task = task_of(cast(Conversation, messages), _checked(params))
+        (completion,) = self._results(iter([_Waiting(0, "", partial(_prepared, task))]), return_errors=False)
+        return cast(Completion, completion)
 
     def stream(
         self,
@@ -145,68 +211,147 @@ class LLM:
         *,
         reasoning: str = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ReplyKeywords],
     ) -> Generator[Delta, None, None]:
         """The assistant's next turn as it is written; or, given text or token ids, their raw continuation.
 
         Bad input raises here, not at the first delta. Closing the generator cancels the request.
         """
-        options = ChatOptions.of(reasoning, chat_template_kwargs)
-        with self._open() as engine:
-            if isinstance(messages, Mapping) or (
-                isinstance(messages, Sequence) and any(isinstance(m, Mapping) for m in messages)
-            ):
-                prompt = encode_conversation(engine, cast(Conversation, messages), options)
-            elif options != NO_OPTIONS:
-                raise OptionError("reasoning and chat_template_kwargs apply to messages, not to a raw prompt")
-            else:
-                prompt = encode_raw(engine, cast(Prompt, messages))
-            return self._deltas(prompt, _checked(engine, params))
+        task = _task(messages, params, ReplyOptions.of(_keywords(options, reasoning, chat_template_kwargs)))
+        with in_one_line():
+            return self._deltas(task, self._open_desk().preparer.checked(task))
 
-    def _complete(self, requests: Sequence[tuple[EncodedPrompt, SamplingParams]]) -> list[Completion]:
-        with self._submitted(requests) as replies:
-            for reply in replies:
-                while reply.finish_reason is None:
-                    self._advance(reply)
-            return [reply.completion(index) for index, reply in enumerate(replies)]
+    def as_completed(
+        self,
+        queries: Iterable[Conversation | Prompt | Query],
+        params: SamplingParams | None = None,
+        *,
+        return_errors: bool = False,
+        reasoning: str = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ReplyKeywords],
+    ) -> Generator[Completion | Failure, None, None]:
+        """Each reply as it finishes, with its query's index as its `id`. A query is read only when it has a seat.
 
-    def _deltas(self, prompt: EncodedPrompt, params: SamplingParams) -> Generator[Delta, None, None]:
-        with self._submitted([(prompt, params)]) as (reply,):
+        A bad one raises once those before it are answered, or with `return_errors` gives a `Failure` and stops nothing.
+        Closing the generator cancels what is running.
+        """
+        if not isinstance(queries, Iterable) or isinstance(queries, str | Mapping | Set):
+            raise PromptError("queries must be a list or an iterator of conversations, raw prompts or Query objects")
+        keywords = _keywords(options, reasoning, chat_template_kwargs)
+        shared, params = ReplyOptions.of(keywords), _checked(params)
+
+        def prepare(query: Query, preparer: Preparer) -> tuple[Generate, Prepared]:
+            own = ReplyOptions.of(overridden(keywords, query.options)) if query.options else shared
+            return _prepared(_task(query.prompt, query.params or params, own), preparer)
+
+        def waiting(index: int, given: object) -> _Waiting:
+            query = given if isinstance(given, Query) else Query(given)
+            return _Waiting(index if query.id is None else query.id, f"queries[{index}]", partial(prepare, query))
+
+        return self._results(starmap(waiting, enumerate(queries)), return_errors=return_errors)
+
+    def _complete_all(
+        self, name: str, task_of: Callable[[Any, SamplingParams], Generate], prompts: Sequence[Any], params: Params
+    ) -> list[Completion]:
+        """A bad prompt is refused before any work is done."""
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise OptionError(f"there are {len(prompts)} {name} but {len(each)} params; give one, or one for each")
+        preparer = self._open_desk().preparer
+        waiting = []
+        for index, prompt in enumerate(prompts):
+            origin = f"{name}[{index}]"
+            with blaming(origin), in_one_line():
+                task = task_of(list(prompt) if isinstance(prompt, Iterator) else prompt, _checked(each[index]))
+                waiting.append(_Waiting(index, origin, partial(_when_due, task, preparer.deferred(task))))
+        by_index = {result.id: result for result in self._results(iter(waiting), return_errors=False)}
+        return [cast(Completion, by_index[index]) for index in range(len(waiting))]
+
+    def _results(
+        self, queue: Iterator[_Waiting], *, return_errors: bool
+    ) -> Generator[Completion | Failure, None, None]:
+        intake = _Intake(queue)
+        with closing(self._as_they_finish(intake)) as results:
+            for result in results:
+                if isinstance(result, Failure) and not return_errors:
+                    intake.stop(result.error)
+                else:
+                    yield result
+        if intake.error:
+            raise intake.error
+
+    def _as_they_finish(self, intake: _Intake) -> Generator[Completion | Failure, None, None]:
+        running: dict[Answer, _Waiting] = {}
+        try:
+            while True:
+                while len(running) < self._num_seats and (waiting := intake.take()):
+                    if isinstance(started := self._start(waiting), Failure):
+                        yield started
+                    else:
+                        running[started] = waiting
+                if not running:
+                    return
+                self._advance([answer.reply for answer in running])
+                for answer in [answer for answer in running if answer.reply.finish_reason]:
+                    yield _result(answer, running.pop(answer).id)
+        finally:
+            self._release([answer.reply for answer in running])
+
+    def _start(self, waiting: _Waiting) -> Answer | Failure:
+        """It is prepared outside the lock, so that other threads decode while a vision tower runs."""
+        preparer = self._open_desk().preparer
+        try:
+            with blaming(waiting.origin), in_one_line():
+                task, prepared = waiting.prepare(preparer)
+        except ForedraftError as error:
+            return Failure(id=waiting.id, error=type(error)(str(error)))  # with no traceback, which holds the weights
+        return self._submit(task, prepared)
+
+    def _deltas(self, task: Generate, prepare: Callable[[], Prepared]) -> Generator[Delta, None, None]:
+        with in_one_line():
+            answer = self._submit(task, prepare())
+        try:
             while True:
                 with self._lock:
-                    self._advance(reply)
-                    delta = reply.take_delta()
-                if delta.token_ids or delta.completion:
-                    yield delta
-                if delta.completion:
+                    self._advance([answer.reply])
+                    delta, is_last = answer.delta(), answer.reply.finish_reason is not None
+                if delta and is_last:
+                    yield replace(delta, completion=answer.completion(0))
                     return
+                if delta:
+                    yield delta
+        finally:
+            self._release([answer.reply])
 
-    def _advance(self, reply: Reply) -> None:
+    def _submit(self, task: Generate, prepared: Prepared) -> Answer:
+        with self._open():
+            (answer,) = self._open_desk().submit(task, prepared)
+        return answer
+
+    def _advance(self, replies: Sequence[Reply]) -> None:
         with self._open() as engine:
-            if reply.finish_reason is None:  # another thread's step may have finished it
-                if not engine.is_running(reply):
+            if not any(reply.finish_reason for reply in replies):  # another thread's step may have finished one
+                if not all(map(engine.is_running, replies)):
                     raise ForedraftError("the request was lost when a step was interrupted; send it again")
                 engine.step()
 
-    @contextmanager
-    def _submitted(self, requests: Sequence[tuple[EncodedPrompt, SamplingParams]]) -> Iterator[list[Reply]]:
-        replies: list[Reply] = []
-        # Outside the lock, so that other threads decode while a vision tower runs.
-        seen = [(prompt.tokens, params, prompt.see(), prompt.extras) for prompt, params in requests]
-        try:
-            with self._open() as engine:
-                replies.extend(engine.submit(*request) for request in seen)
-            del engine  # a suspended stream must not keep the weights alive after close()
-            yield replies
-        finally:
-            with self._lock:
-                self._leaving += replies
-                self._release_leaving()
+    def _release(self, replies: Sequence[Reply]) -> None:
+        with self._lock:
+            self._leaving += replies
+            self._release_leaving()
+
+    def _open_desk(self) -> Desk:
+        """Keep it in no generator's variable: a suspended one must not keep the weights alive after close()."""
+        if (desk := self._desk) is None:
+            raise ForedraftError(_CLOSED)
+        return desk
 
     @contextmanager
     def _open(self) -> Iterator[Engine]:
         with self._lock:
             if self._engine is None:
-                raise ForedraftError("this LLM is closed; make a new one")
+                raise ForedraftError(_CLOSED)
             self._in_use = True
             try:
                 yield self._engine
@@ -221,10 +366,35 @@ class LLM:
                     engine.release(self._leaving.pop())
 
 
-def _checked(engine: Engine, params: object) -> SamplingParams:
+def _keywords(options: ReplyKeywords, reasoning: str, variables: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {**options, "reasoning": reasoning, "chat_template_kwargs": variables}
+
+
+def _task(prompt: Any, params: object, options: ReplyOptions) -> Generate:
+    is_chat = isinstance(prompt, Mapping) or (
+        isinstance(prompt, Sequence) and any(isinstance(each, Mapping) for each in prompt)
+    )
+    return (options.chat_task if is_chat else options.raw_task)(prompt, _checked(params))
+
+
+def _checked(params: object) -> SamplingParams:
     if params is None:
         return GREEDY_BY_DEFAULT
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be SamplingParams, not {type(params).__name__}")
-    engine.check_params(params)
     return params
+
+
+def _prepared(task: Generate, preparer: Preparer) -> tuple[Generate, Prepared]:
+    return task, preparer.checked(task)()
+
+
+def _when_due(task: Generate, prepare: Callable[[], Prepared], _: Preparer) -> tuple[Generate, Prepared]:
+    return task, prepare()
+
+
+def _result(answer: Answer, id: str | int) -> Completion | Failure:
+    try:
+        return answer.completion(id)
+    except ForedraftError as error:
+        return Failure(id=id, error=error)

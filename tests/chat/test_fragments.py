@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from foredraft.chat.parsing import Call
 from foredraft.chat.thinking import Thinking
 from foredraft.chat.tools import Toolbox
-from foredraft.server.api.events import Arguments, CallBegun, CallEnded, Narrator, Text
+from foredraft.tasks.events import Arguments, CallBegun, CallEnded, Narrator, Text
 from tests.support.formats import SAMPLES
 from tests.support.front import output
 from tests.support.work import fuzzing, work

@@ -11,8 +11,8 @@ from foredraft.chat.formats.qwen_xml import QwenXml
 from foredraft.chat.parsing import Call
 from foredraft.chat.thinking import Thinking
 from foredraft.chat.tools import Toolbox
-from foredraft.server.api.events import Narrator, Progress
 from foredraft.server.api.openai.choices import ChatChoice
+from foredraft.tasks.events import Narrator, Progress
 from tests.support.front import output
 from tests.support.json_values import json_values
 from tests.support.work import fuzzing, work

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from foredraft.chat.thinking import Thinking
 from foredraft.sampling.guide import Guide
 from foredraft.server.api.openai import schema, translation
-from foredraft.server.errors import ApiError
-from foredraft.server.process.preparation import Preparer
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.errors import FieldError
+from foredraft.tasks.preparation import Preparer
 from tests.support import scripted, tiny
 from tests.support.engines import engine_with, loaded_target
 from tests.support.work import fuzzing
@@ -167,7 +167,7 @@ def test_pydantics_schemas_are_enforced_as_far_as_can_be_unless_they_are_strict(
     for change in ({}, {"tags": [1]}, {"id": str(uuid.UUID(int=1, version=1))}, {"counts": {"c": 1}}):
         guide = guide_of(prepare, **described(Record.model_json_schema()))
         assert lets_through(prepare, guide, json.dumps(good | change)) == (not change)
-    with pytest.raises(ApiError, match="uniqueItems"):
+    with pytest.raises(FieldError, match="uniqueItems"):
         guide_of(prepare, **described(Record.model_json_schema(), strict=True))
 
 
@@ -191,7 +191,7 @@ def test_a_grammar_goes_on_from_the_begun_answer(prepare, fields, begun, rest, a
 
 def test_a_begun_answer_that_breaks_the_schema_is_refused(prepare):
     messages = [*HI, {"role": "assistant", "content": '{"city": 1'}]
-    with pytest.raises(ApiError, match="does not fit"):
+    with pytest.raises(FieldError, match="does not fit"):
         guide_of(prepare, messages=messages, continue_final_message=True, **described(CITY))
 
 
@@ -246,7 +246,7 @@ def many_tools(count):
 
 def test_a_prompt_that_is_too_long_is_refused_before_any_grammar_is_compiled(prepare, monkeypatch):
     monkeypatch.setattr(prepare.lexicon, "compile", pytest.fail)
-    with pytest.raises(ApiError, match="too long"):
+    with pytest.raises(FieldError, match="too long"):
         prepare(many_tools(600))
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from foredraft.chat.tools import Toolbox
 from foredraft.server.api.openai import schema, translation
-from foredraft.server.errors import ApiError
-from foredraft.server.process.preparation import Preparer
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.errors import FieldError
+from foredraft.tasks.preparation import Preparer
 from tests.support import scripted, tiny
 from tests.support.engines import engine_with, loaded_target
 from tests.support.formats import NEXT, SAMPLES, parsed
@@ -198,7 +198,7 @@ def test_what_cannot_be_enforced_is_let_go_unless_the_function_is_strict(model_o
     parameters = {"properties": {"a": extra, "seats": {"type": "integer", "maximum": 4}}}
     texts = [SAMPLES[name].call("f", {"seats": seats, "z": 1}) for seats in (4, 5)]
     assert [model_of(name).takes(text, **forced(parameters)) for text in texts] == [True, False]
-    with pytest.raises(ApiError, match="cannot be enforced"):
+    with pytest.raises(FieldError, match="cannot be enforced"):
         model_of(name).guide(**forced(parameters, strict=True))
 
 

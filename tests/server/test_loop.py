@@ -10,7 +10,9 @@ from foredraft.sampling.readback import read_back
 from foredraft.server.errors import ApiError
 from foredraft.server.process.lanes import Kind, Lane
 from foredraft.server.process.loop import EngineLoop
-from foredraft.server.process.traffic import Chat, Detokenize, Generate, Output, OutputFormat, Tokenize
+from foredraft.tasks.errors import FieldError
+from foredraft.tasks.outputs import Output
+from foredraft.tasks.task import Chat, Detokenize, Generate, OutputFormat, Tokenize
 from tests.support import tiny
 from tests.support.engines import charge_for_rows, greedy, loaded_target
 from tests.support.work import work
@@ -134,7 +136,7 @@ def test_slow_preparations_hold_up_no_cheap_one_and_end_when_their_clients_leave
             return usual(task)
         begun.put(None)
         ended.append((abandoned or threading.Event()).wait(20))
-        raise ApiError("nobody hears this")
+        raise FieldError("nobody hears this", "prompt")
 
     monkeypatch.setattr("foredraft.server.process.loop._PATIENCE_SECONDS", 0.01)
     usual, front.loop._prepare, begun, ended = front.loop._prepare, prepare, queue.SimpleQueue(), []

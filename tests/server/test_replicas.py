@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from foredraft import SamplingParams
-from foredraft.server.process.traffic import Chat, Generate
 from foredraft.server.replicas.routing import Router
+from foredraft.tasks.task import Chat, Generate
 from tests.support import tiny
 from tests.support.engines import complete, engine_with, greedy, loaded_target
 from tests.support.servers import serving, wait_until

@@ -10,7 +10,7 @@ import pytest
 from foredraft.core.request import SamplingParams
 from foredraft.server.errors import ApiError
 from foredraft.server.process.link import EngineLink
-from foredraft.server.process.traffic import Generate
+from foredraft.tasks.task import Generate
 from tests.support.front import REACHED_THE_ENGINE, NotingEngine, connected, front, head, read_to_the_end
 from tests.support.servers import wait_until
 

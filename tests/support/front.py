@@ -13,8 +13,10 @@ from foredraft.server.api.app import create_app
 from foredraft.server.api.connections import HttpServer, listen
 from foredraft.server.errors import ApiError
 from foredraft.server.process.link import EngineLink
-from foredraft.server.process.traffic import Accepted, Detokenize, Generate, Output, Ready, Scored, Step
+from foredraft.server.process.traffic import Ready
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.outputs import Accepted, Output, Scored, Step
+from foredraft.tasks.task import Detokenize, Generate
 
 REACHED_THE_ENGINE = 418
 CONTEXT = 1 << 20

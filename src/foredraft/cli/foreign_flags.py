@@ -48,6 +48,13 @@ _COUNTERPARTS = {
     "--repetition-penalty": ("--repeat-penalty", ""),
     "--stop": ("-r --reverse-prompt", ""),
     "--seed": ("-s", ""),
+    "--system": ("-sys -sysf --system-prompt-file", " with the text itself"),
+    "--schema": ("-j -jf --json-schema-file --guided-json --format", " with a file of a JSON schema, or its text"),
+    "--regex": ("--guided-regex", ""),
+    "--choice": ("--guided-choice --choices", ", once for each"),
+    "--grammar": ("--grammar-file --guided-grammar", " with a file of GBNF or Lark, or its text"),
+    "--logprobs": ("--n-probs --top-logprobs", ""),
+    "--thinking-token-budget": ("--reasoning-budget", ""),
     "--chat-template-kwargs": ("--default-chat-template-kwargs", ""),
 }
 _OURS = {theirs: ours for ours, (names, _) in _COUNTERPARTS.items() for theirs in names.split()}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from foredraft.cli import piped, terminal
+from foredraft.cli.abilities import AbilityOptions
 from foredraft.cli.options import CachingOptions, Limit, Raw, SamplingOptions
 from foredraft.core.errors import OptionError
 from foredraft.core.imports import importing_engine
@@ -23,6 +24,7 @@ _PROMPTS_HELP = "A file of prompts: JSON, JSON Lines, CSV, TSV, or one on each l
 def generate(
     options: CachingOptions,
     sampling: SamplingOptions,
+    abilities: AbilityOptions,
     prompt: Annotated[str | None, Argument(help="A piped document goes before it. - is standard input.")] = None,
     dash: Annotated[str | None, Argument(metavar="[-]", help="Wait for the document, however long it takes.")] = None,
     prompts: Annotated[list[Path] | None, Option(help=_PROMPTS_HELP)] = None,
@@ -37,6 +39,8 @@ def generate(
     from foredraft.prompts import Prompt
 
     config, params, document = options.config(), sampling.params(), piped.Document()
+    reply_options = abilities.options()
+    abilities.check(raw=raw, as_json=as_json)
     if image and raw:
         raise OptionError("--image needs the chat template, which gives it its place; leave --raw out")
     words = [word for word in (prompt, dash) if word is not None]
@@ -59,9 +63,9 @@ def generate(
             text = _joined(document.read(), text)
         questions = [
             replace(question, messages=[*question.messages[:-1], with_images(question.messages[-1], images)])
-            for question in questions or [Prompt.of_text(0, text)]
+            for question in map(abilities.with_system, questions or [Prompt.of_text(0, text)])
         ]
-        answering = Answering(engine, questions, params, raw=raw, as_json=as_json, headed=bool(prompts))
+        answering = Answering(engine, questions, params, reply_options, raw=raw, as_json=as_json, headed=bool(prompts))
     with keeping_opening(engine, config):
         answering.run()
     document.refuse_if_late()

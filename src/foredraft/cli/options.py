@@ -97,6 +97,9 @@ class CachingOptions(EngineOptions):
     prefix_cache_bytes: Annotated[
         int | None, Option(help="Memory for the beginnings of finished requests; 0 for none. [default: by the model]")
     ] = None
+    keep_learned: Annotated[
+        bool, Option("--keep-learned", help="Keep on disk what the drafter learns from replies, for later runs.")
+    ] = False
 
 
 @dataclass

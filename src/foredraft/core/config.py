@@ -80,6 +80,7 @@ class EngineConfig:
     reasoning: str = "auto"
     chat_template_kwargs: Mapping[str, Any] | None = None
     lora: Name | None = None
+    keep_learned: bool = False
     mmproj: Name = "auto"
 
     def __post_init__(self) -> None:
@@ -94,6 +95,8 @@ class EngineConfig:
         check_choice("draft_weights", self.draft_weights, PRECISION_CHOICES)
         check_choice("backend", self.backend, ["auto", "cpu", "cuda", "torch"])
         check_templating(self.reasoning, self.chat_template_kwargs)
+        if not isinstance(self.keep_learned, bool):
+            raise OptionError(f"keep_learned must be True or False, not {self.keep_learned!r}")
         for option in (
             "max_num_seqs",
             "max_num_batched_tokens",

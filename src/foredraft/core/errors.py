@@ -39,6 +39,10 @@ class PromptTooLongError(PromptError):
     """It leaves no room for a reply."""
 
 
+class ReplyError(ForedraftError):
+    """A reply is not in the form that was asked for."""
+
+
 class InsufficientMemoryError(ForedraftError):
     """The weights or the cache do not fit."""
 

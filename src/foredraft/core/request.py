@@ -1,12 +1,13 @@
 """What a user asks for, and what comes back."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from foredraft.core.config import check_count, flag
-from foredraft.core.errors import OptionError
+from foredraft.core.errors import ForedraftError, OptionError, ReplyError
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -131,13 +132,25 @@ GREEDY_BY_DEFAULT = SamplingParams(temperature=_ZERO)
 """For the terminal and for calls with no params, unless the model asks for sampling."""
 
 
+class Query:
+    """A conversation or a raw prompt for `LLM.as_completed`, with its own id, params or options."""
+
+    def __init__(
+        self, prompt: Any, params: SamplingParams | None = None, *, id: str | int | None = None, **options: Any
+    ) -> None:
+        self.prompt = prompt
+        self.params = params
+        self.id = id
+        self.options = options
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     """A finished reply.
 
     Attributes:
         id: The prompt's id in its file, or else its index in the call.
-        text: The reply, without special tokens or the stop string.
+        text: The reply as it was written, reasoning and calls too, without special tokens or the stop string.
         token_ids: Every generated token, the one that ended the reply included.
         finish_reason: "stop" for an end token or stop string, "length" for `max_tokens` or a full context.
         prompt_tokens: The prompt's length.
@@ -146,6 +159,11 @@ class Completion:
         first_token_seconds: From the start of the prompt's first pass to the first token, plus the vision tower's time.
         decode_seconds: From the first token to the last.
         cached_tokens: Those of the prompt that came from the prefix cache.
+        content: The answer alone.
+        reasoning: What the model thought before it.
+        tool_calls: In OpenAI's shape.
+        logprobs: For each token, in OpenAI's shape, if they were asked for.
+        schema_class: The pydantic class that `parsed` makes.
     """
 
     id: str | int
@@ -158,6 +176,38 @@ class Completion:
     first_token_seconds: float
     decode_seconds: float
     cached_tokens: int = 0
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] | None = None
+    schema_class: Any = field(default=None, repr=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to go on with the conversation."""
+        parts = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content} | {key: part for key, part in parts.items() if part}
+
+    @property
+    def parsed(self) -> Any:
+        """The content's JSON. It raises here, and not in the call, so that one reply costs a list none of the rest."""
+        if self.finish_reason == "length":
+            raise ReplyError("the reply was cut off at the length limit; raise max_tokens (--max-tokens)")
+        try:
+            return (self.schema_class.model_validate_json if self.schema_class else json.loads)(self.content)
+        except ValueError as error:
+            raise ReplyError(f"the reply is not the JSON that was asked for: {error}") from error
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "schema_class"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """In the place of a completion, for a caller who asked that a bad prompt fail alone."""
+
+    id: str | int
+    error: ForedraftError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +217,9 @@ class Delta:
     text: str
     token_ids: list[int]
     completion: Completion | None = None
+    content: str = ""
+    reasoning: str = ""
+    logprobs: list[dict[str, Any]] | None = None
 
     @property
     def finish_reason(self) -> FinishReason | None:

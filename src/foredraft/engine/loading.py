@@ -12,9 +12,10 @@ from foredraft.checkpoints.lora.opening import open_target
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights
 from foredraft.core.config import EngineConfig
+from foredraft.core.errors import OptionError
 from foredraft.core.memory import trim_heap
 from foredraft.drafters.layout import Layout
-from foredraft.drafters.protocol import Drafter
+from foredraft.drafters.protocol import Drafter, Learner
 from foredraft.drafters.selection import Selected, select_drafters
 from foredraft.engine.audition import Audition
 from foredraft.engine.core import Engine
@@ -118,7 +119,19 @@ def _default_threads() -> int:
 
 def load(config: EngineConfig) -> Loaded:
     loaded, selection = load_target(config)
-    return loaded.with_drafters(selection)
+    loaded = loaded.with_drafters(selection)
+    if config.keep_learned:
+        _keep_learned(loaded)
+    return loaded
+
+
+def _keep_learned(loaded: Loaded) -> None:
+    learners = [drafter for drafter in loaded.drafters if isinstance(drafter, Learner)]
+    if not learners:
+        loaded.target.group.close()
+        raise OptionError("keep_learned (--keep-learned) needs a drafter that learns; add --drafter table")
+    for learner in learners:
+        learner.keep()
 
 
 def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded, list[Selected]]:

@@ -18,7 +18,7 @@ from foredraft.sampling.logprobs import Logprobs
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
-    """What a server's request can ask for beyond `SamplingParams`."""
+    """What a request can ask for beyond `SamplingParams`."""
 
     thinking: Thinking = Thinking.OVER  # at the reply's start
     thought: Thought = THINK_TAGS

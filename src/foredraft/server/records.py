@@ -4,26 +4,24 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 
+from foredraft.chat.tools import Toolbox
 from foredraft.core.errors import OptionError, PromptError, blaming
-from foredraft.core.positions import Timeline
 from foredraft.core.request import SamplingParams
 from foredraft.engine.core import Engine
-from foredraft.engine.prompts import encode_prompts
-from foredraft.engine.reply import Extras
 from foredraft.prompts import Prompt
 from foredraft.server.api.openai import schema, translation
 from foredraft.server.errors import ApiError
-from foredraft.server.process.preparation import Prepared, Preparer
-from foredraft.server.process.traffic import Chat, Generate
 from foredraft.server.settings import ServerConfig
-
-Submission = tuple[list[int], SamplingParams, Timeline, Extras]
-"""The arguments of `Engine.submit`."""
+from foredraft.tasks.answers import Answer, Desk
+from foredraft.tasks.errors import in_one_line
+from foredraft.tasks.options import PLAIN_REPLY, ReplyOptions
+from foredraft.tasks.preparation import Prepared, Submission
+from foredraft.tasks.task import Chat, Generate
 
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _MOST_REPLIES = 1024
@@ -40,37 +38,61 @@ def sampling_params(prompt: Prompt, defaults: SamplingParams, command: str) -> S
 
 
 class RecordPreparer:
-    def __init__(self, engine: Engine, params: SamplingParams, *, raw: bool = False) -> None:
-        self._engine = engine
+    """A record is checked at once. Call the result when it is due: a file's grammars and pictures may not all fit."""
+
+    def __init__(
+        self, engine: Engine, params: SamplingParams, *, raw: bool = False, options: ReplyOptions = PLAIN_REPLY
+    ) -> None:
+        """`params` and `options` count where a record names none of its own."""
+        self._desk = Desk(engine)
         self._params = engine.with_defaults(params)
         self._raw = raw
+        self._options = options
 
     def prepare(self, prompt: Prompt) -> Callable[[], list[Submission]]:
-        """Checks it now. Call the result when it is due: a file's grammars and pictures may not all fit in memory."""
+        prepare = self._checked(prompt)[1]
+        return lambda: prepare().submissions
+
+    def answering(self, prompt: Prompt) -> Callable[[], list[Answer]]:
+        """The result submits it."""
+        task, prepare = self._checked(prompt)
+        return lambda: self._desk.submit(task, prepare())
+
+    def _checked(self, prompt: Prompt) -> tuple[Generate, Callable[[], Prepared]]:
+        with _blaming(prompt):
+            task = self._task(prompt)
+            prepare = self._desk.preparer.deferred(task)
+        return task, partial(_called, prompt, prepare)
+
+    def _task(self, prompt: Prompt) -> Generate:
         has_strict_tool = any(tool["function"].get("strict") for tool in prompt.tools)
         if prompt.options.keys() <= _SAMPLING_FIELDS and not has_strict_tool:
-            [encoded] = encode_prompts(self._engine, [prompt], raw=self._raw)
-            params = sampling_params(prompt, self._params, "generate")
-            if prompt.options:
-                with _blaming(prompt):
-                    self._engine.check_params(params)
-            return lambda: [(encoded.tokens, params, encoded.see(), encoded.extras)]
-        self._as_served(prompt)
-        return lambda: self._as_served(prompt)
+            return self._plain_task(prompt)
+        flags = self._options
+        if flags.toolbox and not prompt.tools:
+            prompt = replace(prompt, tools=[{"type": "function", "function": each} for each in flags.toolbox.functions])
+            prompt = replace(prompt, options={"tool_choice": flags.tool_choice, **prompt.options})
+        task = (_raw_task if self._raw else _chat_task)(prompt, self._params)
+        if task.n > _MOST_REPLIES:
+            raise PromptError(f'"n" asks for {task.n:,} replies, and a record may have {_MOST_REPLIES:,}; lower it')
+        has_format = task.output_format or "response_format" in prompt.options
+        return replace(
+            task,
+            output_format=task.output_format if has_format else flags.output_format,
+            num_logprobs=task.num_logprobs if "logprobs" in prompt.options else flags.num_logprobs,
+            prediction=task.prediction or flags.prediction,
+            thinking_budget=flags.thinking_budget if task.thinking_budget is None else task.thinking_budget,
+        )
 
-    def _as_served(self, prompt: Prompt) -> list[Submission]:
-        with _blaming(prompt):
-            task = (_raw_task if self._raw else _chat_task)(prompt, self._params)
-            if task.n > _MOST_REPLIES:
-                raise PromptError(f'"n" asks for {task.n:,} replies, and a record may have {_MOST_REPLIES:,}; lower it')
-            prepared = self._preparer(task)
-        assert isinstance(prepared, Prepared)
-        return prepared.submissions
-
-    @cached_property
-    def _preparer(self) -> Preparer:
-        """Its lexicon takes a moment to build, and most files need none."""
-        return Preparer(self._engine)
+    def _plain_task(self, prompt: Prompt) -> Generate:
+        """It goes around the schema, which would refuse a data set's notes on its tools."""
+        params = _chat_task(replace(prompt, tools=()), self._params).params if prompt.options else self._params
+        if self._raw:
+            return self._options.raw_task(prompt.raw_text, params)
+        options = replace(self._options, variables=prompt.template_variables)
+        if prompt.tools:
+            options = replace(options, toolbox=Toolbox(functions=[tool["function"] for tool in prompt.tools]))
+        return options.chat_task(prompt.messages, params)
 
 
 def _chat_task(prompt: Prompt, defaults: SamplingParams) -> Generate:
@@ -98,11 +120,17 @@ def _body(prompt: Prompt, defaults: SamplingParams) -> dict[str, Any]:
     return asdict(defaults) | as_json | dict(prompt.options)
 
 
+def _called(prompt: Prompt, prepare: Callable[[], Prepared]) -> Prepared:
+    with _blaming(prompt):
+        return prepare()
+
+
 @contextmanager
 def _blaming(prompt: Prompt) -> Iterator[None]:
     with blaming(prompt.origin):
         try:
-            yield
+            with in_one_line():
+                yield
         except ValidationError as error:
             fault = max(error.errors(), key=lambda each: len(each["loc"]))
             raise PromptError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None

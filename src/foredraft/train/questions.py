@@ -9,7 +9,8 @@ from foredraft.core.request import SamplingParams
 from foredraft.engine.core import Engine
 from foredraft.engine.prompts import EncodedPrompt, encode_prompts
 from foredraft.prompts import Prompt
-from foredraft.server.records import RecordPreparer, Submission
+from foredraft.server.records import RecordPreparer
+from foredraft.tasks.preparation import Submission
 from foredraft.train.recipe import Recipe
 
 _log = logging.getLogger(__name__)

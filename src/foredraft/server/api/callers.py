@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foredraft.server.api.answers import error_response
 from foredraft.server.errors import ApiError
-from foredraft.server.process.traffic import Generate
+from foredraft.tasks.task import Generate
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
 from foredraft.server.api.answers import Json, dumps, json_response
-from foredraft.server.api.events import Progress
 from foredraft.server.api.generation import Generation
 from foredraft.server.errors import ApiError
+from foredraft.tasks.events import Progress
 
 _SILENT_SECONDS = 10.0
 # Node's fetch waits 300 for the headers. Until they are sent, a failure can still have its own status.

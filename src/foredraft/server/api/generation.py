@@ -3,11 +3,11 @@
 import time
 from dataclasses import replace
 
-from foredraft.chat.parsing import Parser
-from foredraft.server.api.events import Narrator, Progress, Usage
 from foredraft.server.metrics import Metrics
 from foredraft.server.process.link import Job
-from foredraft.server.process.traffic import Accepted, Chat, Generate, Output
+from foredraft.tasks.events import Narrator, Progress, Usage
+from foredraft.tasks.outputs import Accepted, Output
+from foredraft.tasks.task import Generate
 
 
 class Generation:
@@ -22,7 +22,7 @@ class Generation:
         self.token_ids: list[list[int]] = [[] for _ in range(task.num_choices)]
         self._job = job
         self._metrics = metrics
-        self._narrators = [Narrator(self._parser(whole_calls), task.params.max_tokens) for _ in self.token_ids]
+        self._narrators = [Narrator.of(task, accepted, whole_calls=whole_calls) for _ in self.token_ids]
         self._num_open = task.num_choices
 
     @property
@@ -38,13 +38,6 @@ class Generation:
         self._count(output)
         self.token_ids[output.index] += output.token_ids
         return Progress(self._narrators[output.index].events(output), output)
-
-    def _parser(self, whole_calls: bool) -> Parser | None:
-        chat, form = self.task.prompts, self.accepted.format
-        if not isinstance(chat, Chat):
-            return None
-        thinking = self.accepted.thinking
-        return form.parser(thinking, chat.toolbox, continued=chat.continue_final_message, fragments=not whole_calls)
 
     def _count(self, output: Output) -> None:
         usage, metrics, step, seconds = self.usage, self._metrics, output.step, time.monotonic() - self.started

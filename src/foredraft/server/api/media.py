@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from foredraft.server.errors import ApiError
-from foredraft.server.process.traffic import Chat
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.task import Chat
 
 _SECONDS = 15
 _CHUNK_BYTES = 1 << 16

@@ -13,8 +13,9 @@ from foredraft.server.api.generation import Generation
 from foredraft.server.api.media import inline_images
 from foredraft.server.errors import ApiError
 from foredraft.server.process.link import EngineLink, Job
-from foredraft.server.process.traffic import Chat, Detokenize, Generate, Ready, Task, Tokenize
+from foredraft.server.process.traffic import Ready
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.task import Chat, Detokenize, Generate, Task, Tokenize
 
 
 class Service:

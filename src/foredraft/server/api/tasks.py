@@ -1,6 +1,6 @@
 """The parts of a task that every API builds alike, so that one conversation gives one prompt."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from foredraft.chat.tools import Function, Toolbox
@@ -8,6 +8,8 @@ from foredraft.core.config import flag
 from foredraft.core.request import SamplingParams
 from foredraft.server.errors import ApiError
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.errors import FieldError
+from foredraft.tasks.toolboxes import toolbox_of
 
 ANY_OBJECT = {"type": "object"}
 
@@ -29,24 +31,10 @@ def sampling_params(config: ServerConfig, stops: Sequence[str] = (), **fields: A
     return SamplingParams(**{"max_tokens": None, **config.sampling, **given}, stop=stops)
 
 
-def function(
-    name: str, description: str | None, parameters: Mapping[str, Any] | None, strict: bool | None = None
-) -> dict[str, Any]:
-    """Many templates print it whole. Some APIs' clients spell out that it is not strict, and others cannot."""
-    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {key: value for key, value in fields.items() if value is not None}
-
-
 def toolbox(
     functions: Sequence[Function], mode: str = "auto", allowed: Collection[str] | None = None, *, parallel: bool = True
 ) -> Toolbox | None:
-    """`mode` is none, auto or required."""
-    names = {each["name"] for each in functions}
-    if len(names) < len(functions):
-        raise ApiError("two functions have the same name", "tools")
-    callable_names = names if allowed is None else set(allowed)
-    if callable_names - names or (mode == "required" and not callable_names):
-        raise ApiError("it asks for a function that is not among the tools", "tool_choice")
-    if mode == "none" or not callable_names:
-        return None
-    return Toolbox(functions=functions, required=mode == "required", allowed=allowed, parallel=parallel)
+    try:
+        return toolbox_of(functions, mode, allowed, parallel=parallel)
+    except FieldError as error:
+        raise ApiError.of(error) from None

@@ -13,7 +13,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from foredraft.server.process.traffic import Chat, Generate, Task, Tokenize
+from foredraft.tasks.task import Chat, Generate, Task, Tokenize
 
 _THREADS, _CLIENT_THREADS = 4, 2  # of a lane, and of those the most that one client has
 _SMALL_CHARACTERS = 20_000  # prepared in a few milliseconds

@@ -13,8 +13,9 @@ from foredraft.core.errors import ForedraftError
 from foredraft.server.errors import ApiError
 from foredraft.server.metrics import Metrics
 from foredraft.server.process.child import Channel, EngineDiedError
-from foredraft.server.process.traffic import Event, Generate, Ready, Task
+from foredraft.server.process.traffic import Event, Ready
 from foredraft.server.replicas.routing import Router
+from foredraft.tasks.task import Generate, Task
 
 _log = logging.getLogger(__name__)
 

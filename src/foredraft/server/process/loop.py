@@ -22,9 +22,11 @@ from foredraft.engine.reply import Extras, Reply
 from foredraft.ops.device import check_alive
 from foredraft.server.errors import ApiError
 from foredraft.server.process.lanes import Kind, Lane
-from foredraft.server.process.preparation import Prepared, Preparer
-from foredraft.server.process.reporting import Reporter
-from foredraft.server.process.traffic import Event, Generate, Load, Ready, Task
+from foredraft.server.process.traffic import Event, Load, Ready
+from foredraft.tasks.errors import FieldError
+from foredraft.tasks.preparation import Prepared, Preparer
+from foredraft.tasks.reporting import Reporter
+from foredraft.tasks.task import Generate, Task
 
 _log = logging.getLogger(__name__)
 
@@ -122,7 +124,7 @@ class EngineLoop:
 
     def _start(self, id: int, future: Future[Any]) -> None:
         if (error := future.exception()) is not None:
-            self._end(id, error if isinstance(error, ApiError) else _unexpected(error))
+            self._end(id, ApiError.of(error) if isinstance(error, FieldError) else _unexpected(error))
         elif not isinstance(prepared := future.result(), Prepared):
             self._end(id, prepared)
         else:

@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 
-from foredraft.server.process.traffic import Chat, Generate, Task
+from foredraft.tasks.task import Chat, Generate, Task
 
 _REMEMBERED = 100_000  # prompts
 _PIECE_CHARACTERS, _PIECE_TOKENS = 128, 32  # about a page

@@ -9,7 +9,7 @@ from foredraft.server.api.anthropic import schema, translation
 from foredraft.server.api.anthropic.writer import MessageWriter
 from foredraft.server.api.delivery import deliver
 from foredraft.server.api.service import Service, renaming
-from foredraft.server.process.traffic import Tokenize
+from foredraft.tasks.task import Tokenize
 
 
 class AnthropicRoutes:

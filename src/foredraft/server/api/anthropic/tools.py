@@ -4,6 +4,7 @@ from foredraft.chat.tools import Function, Toolbox, as_json
 from foredraft.server.api import tasks
 from foredraft.server.api.anthropic import schema
 from foredraft.server.errors import ApiError
+from foredraft.tasks.toolboxes import declared_function
 
 _HOSTED_SEARCH = "tool_search_tool"  # it is left out, and every tool is listed in its place
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
@@ -45,4 +46,4 @@ def _function(tool: schema.OwnTool) -> Function:
     description = tool.description
     if tool.input_examples:
         description = "\n".join([description or "", "Examples of its input:", *map(as_json, tool.input_examples)])
-    return tasks.function(tool.name, description, tool.input_schema, tool.strict)
+    return declared_function(tool.name, description, tool.input_schema, tool.strict)

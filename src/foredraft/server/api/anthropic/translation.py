@@ -8,8 +8,8 @@ from foredraft.server.api.anthropic import schema
 from foredraft.server.api.anthropic.tools import toolbox
 from foredraft.server.api.transcript import Part, Transcript, call, image_part, text_part, unsealed
 from foredraft.server.errors import ApiError
-from foredraft.server.process.traffic import Chat, Generate, OutputFormat
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.task import Chat, Generate, OutputFormat
 
 PARAMS = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort", "thinking_token_budget": "thinking"}
 

@@ -9,9 +9,9 @@ from foredraft.server.api.answers import Json
 from foredraft.server.api.anthropic import schema
 from foredraft.server.api.anthropic.errors import error_body
 from foredraft.server.api.delivery import Writer
-from foredraft.server.api.events import Arguments, CallBegun, CallEnded, Ended, Event, Progress, Text, Usage
 from foredraft.server.api.transcript import sealed
 from foredraft.server.errors import ApiError
+from foredraft.tasks.events import Arguments, CallBegun, CallEnded, Ended, Event, Progress, Text, Usage
 
 _STOP_REASONS = {
     "end": "end_turn",

@@ -9,7 +9,7 @@ from foredraft.server.api.delivery import deliver
 from foredraft.server.api.ollama import schema, translation
 from foredraft.server.api.ollama.writer import LineWriter, line, timestamp
 from foredraft.server.api.service import Service, renaming
-from foredraft.server.process.traffic import Generate
+from foredraft.tasks.task import Generate
 
 _VERSION = "0.12.11"  # clients choose features by it, and this is the first with logprobs
 _NEVER = "2200-01-01T00:00:00Z"

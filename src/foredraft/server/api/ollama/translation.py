@@ -9,8 +9,9 @@ from foredraft.server.api import tasks
 from foredraft.server.api.ollama import schema
 from foredraft.server.api.transcript import Part, Transcript, call, image_part, text_part
 from foredraft.server.errors import ApiError
-from foredraft.server.process.traffic import Chat, Generate, OutputFormat
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.task import Chat, Generate, OutputFormat
+from foredraft.tasks.toolboxes import declared_function
 
 CHAT_PARAMS = {"stop": "options.stop", "reasoning_effort": "think"}
 GENERATE_PARAMS = CHAT_PARAMS | {"messages": "prompt"}
@@ -19,7 +20,7 @@ _COPIED = {"temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
 
 
 def chat_task(body: schema.ChatRequest, config: ServerConfig) -> Generate:
-    toolbox = tasks.toolbox([tasks.function(**tool.function.model_dump()) for tool in body.tools])
+    toolbox = tasks.toolbox([declared_function(**tool.function.model_dump()) for tool in body.tools])
     return _task(body, _chat(body, _transcript(body.messages), toolbox), config)
 
 

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 from foredraft.server.api.answers import Json, dumps
 from foredraft.server.api.delivery import Writer
-from foredraft.server.api.events import Arguments, CallBegun, Ended, Progress, Text, logprob_entry
 from foredraft.server.api.generation import Generation
 from foredraft.server.api.ollama import schema
 from foredraft.server.api.ollama.errors import error_body
 from foredraft.server.errors import ApiError
+from foredraft.tasks.events import Arguments, CallBegun, Ended, Progress, Text, logprob_entry
 
 
 def line(body: schema.Sampling, model: str, content: str = "", **others: object) -> Json:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from foredraft.server.api.answers import Json
-from foredraft.server.api.events import Arguments, CallBegun, Ended, Progress, Text, logprob_entry
-from foredraft.server.process.traffic import Scored
+from foredraft.tasks.events import Arguments, CallBegun, Ended, Progress, Text, logprob_entry
+from foredraft.tasks.outputs import Scored
 
 _FINISH_REASONS = {"end": "stop", "stop": "stop", "calls": "tool_calls", "limit": "length", "context": "length"}
 

@@ -5,12 +5,12 @@ import uuid
 
 from foredraft.server.api.answers import Json, dumps
 from foredraft.server.api.delivery import Writer
-from foredraft.server.api.events import Progress
 from foredraft.server.api.generation import Generation
 from foredraft.server.api.openai import schema
 from foredraft.server.api.openai.choices import ChatChoice, Choice, TextChoice
 from foredraft.server.api.openai.errors import error_body
 from foredraft.server.errors import ApiError
+from foredraft.tasks.events import Progress
 
 
 class CompletionWriter(Writer):

@@ -8,7 +8,7 @@ from foredraft.server.api.delivery import deliver
 from foredraft.server.api.openai import schema, translation
 from foredraft.server.api.openai.responses import CompletionWriter
 from foredraft.server.api.service import Service
-from foredraft.server.process.traffic import Detokenize, Generate
+from foredraft.tasks.task import Detokenize, Generate
 
 
 class OpenAiRoutes:

@@ -10,8 +10,9 @@ from foredraft.core.request import SamplingParams
 from foredraft.server.api import tasks
 from foredraft.server.api.openai import schema
 from foredraft.server.errors import ApiError
-from foredraft.server.process.traffic import Chat, Generate, OutputFormat, Tokenize
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.task import Chat, Generate, OutputFormat, Tokenize
+from foredraft.tasks.toolboxes import declared_function
 
 _COPIED = {"temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "stop_token_ids", "ignore_eos", "speculate"}
 _COPIED |= {"presence_penalty", "frequency_penalty"}
@@ -146,7 +147,7 @@ def _output_format(body: schema.Sampling) -> OutputFormat | None:
 
 
 def _functions(body: schema.Templating) -> list[dict[str, Any]]:
-    return [tasks.function(**tool.function.model_dump()) for tool in body.tools]
+    return [declared_function(**tool.function.model_dump()) for tool in body.tools]
 
 
 def _toolbox(body: schema.ChatRequest) -> Toolbox | None:

@@ -12,7 +12,7 @@ from foredraft.server.api.responses import schema, translation
 from foredraft.server.api.responses.store import Store
 from foredraft.server.api.responses.writer import ResponseWriter
 from foredraft.server.api.service import Service, renaming
-from foredraft.server.process.traffic import Tokenize
+from foredraft.tasks.task import Tokenize
 
 
 class ResponsesRoutes:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from foredraft.chat.tools import Function, Toolbox
 from foredraft.server.api import tasks
 from foredraft.server.api.responses import schema
+from foredraft.tasks.toolboxes import declared_function
 
 INPUT = "input"  # the one argument of a custom tool's function
 
@@ -54,7 +55,7 @@ class Tools:
         if isinstance(tool, schema.CustomTool):
             self._functions.append(_custom_function(name, description, tool.format))
         else:
-            self._functions.append(tasks.function(name, description, tool.parameters, tool.strict))
+            self._functions.append(declared_function(name, description, tool.parameters, tool.strict))
 
 
 def _custom_function(name: str, description: str | None, form: object) -> Function:
@@ -65,7 +66,7 @@ def _custom_function(name: str, description: str | None, form: object) -> Functi
     elif isinstance(form, schema.GrammarInput):
         text["description"] += f" It must follow this Lark grammar:\n{form.definition}"
     parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT], "additionalProperties": False}
-    return tasks.function(name, description, parameters, strict="pattern" in text)
+    return declared_function(name, description, parameters, strict="pattern" in text)
 
 
 def custom_input(arguments: str) -> str:

@@ -16,8 +16,8 @@ from foredraft.server.api.responses.store import Store
 from foredraft.server.api.responses.tools import INPUT, Tools, function_name
 from foredraft.server.api.transcript import Part, Transcript, call, image_part, text_part, unsealed
 from foredraft.server.errors import ApiError
-from foredraft.server.process.traffic import Chat, Generate, OutputFormat
 from foredraft.server.settings import ServerConfig
+from foredraft.tasks.task import Chat, Generate, OutputFormat
 
 PARAMS = {"messages": "input", "reasoning_effort": "reasoning.effort", "logprobs": "top_logprobs"}
 

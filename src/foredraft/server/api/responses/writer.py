@@ -7,7 +7,11 @@ from collections.abc import Callable
 
 from foredraft.server.api.answers import Json
 from foredraft.server.api.delivery import Writer
-from foredraft.server.api.events import (
+from foredraft.server.api.responses import schema
+from foredraft.server.api.responses.items import CustomCallItem, FunctionCallItem, Item, MessageItem, ReasoningItem
+from foredraft.server.api.responses.tools import Tools
+from foredraft.server.errors import ApiError
+from foredraft.tasks.events import (
     Arguments,
     CallBegun,
     CallEnded,
@@ -18,10 +22,6 @@ from foredraft.server.api.events import (
     Usage,
     logprob_entry,
 )
-from foredraft.server.api.responses import schema
-from foredraft.server.api.responses.items import CustomCallItem, FunctionCallItem, Item, MessageItem, ReasoningItem
-from foredraft.server.api.responses.tools import Tools
-from foredraft.server.errors import ApiError
 
 _ECHOED = {"instructions", "previous_response_id", "tool_choice", "parallel_tool_calls", "reasoning", "text", "store"}
 _ECHOED |= {"max_output_tokens", "temperature", "top_p", "top_logprobs", "metadata", "user", "prompt_cache_key"}

@@ -1,4 +1,4 @@
-"""In the engine's process: the matcher that holds a reply to its output format and its choice of tools."""
+"""The matcher that holds a reply to its output format and its choice of tools."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,10 +12,10 @@ from foredraft.chat.grammar import Grammar
 from foredraft.chat.tools import Function, Toolbox, parameters_of
 from foredraft.core.errors import OptionError
 from foredraft.sampling.guide import Lexicon
-from foredraft.server.errors import naming
-from foredraft.server.process.grammars import reply_grammar
-from foredraft.server.process.json_schemas import enforceable, spelled_out
-from foredraft.server.process.traffic import OutputFormat
+from foredraft.tasks.errors import naming
+from foredraft.tasks.grammars import reply_grammar
+from foredraft.tasks.json_schemas import enforceable, spelled_out
+from foredraft.tasks.task import OutputFormat
 
 
 class Constraints:

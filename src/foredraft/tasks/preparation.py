@@ -1,11 +1,12 @@
-"""In the engine's process, beside its loop: from a task to what the engine can take, or to the reason why not."""
+"""From a task to what the engine can take, or to the reason why not."""
 
 import logging
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from llguidance import LLMatcher
 
@@ -19,29 +20,38 @@ from foredraft.engine.core import Engine
 from foredraft.engine.prompts import EncodedPrompt, encode_conversation, encode_raw, tokenize
 from foredraft.engine.reply import Extras
 from foredraft.sampling.guide import Guide, Lexicon
-from foredraft.server.errors import ApiError, naming
-from foredraft.server.process.constraints import Constraints
-from foredraft.server.process.traffic import Accepted, Chat, Detokenize, Generate, Task, Tokenize
+from foredraft.tasks.constraints import Constraints
+from foredraft.tasks.errors import FieldError, naming
+from foredraft.tasks.outputs import Accepted
+from foredraft.tasks.task import Chat, Detokenize, Generate, Task, Tokenize
 
 _log = logging.getLogger(__name__)
+
+Submission = tuple[list[int], SamplingParams, Timeline, Extras]
+"""The arguments of `Engine.submit`."""
 
 
 @dataclass(frozen=True)
 class Prepared:
     accepted: Accepted
-    submissions: list[tuple[list[int], SamplingParams, Timeline, Extras]]
+    submissions: list[Submission]
     grammar_param: str
 
 
 class Preparer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, counts_thinking: bool = True) -> None:
+        """Without `counts_thinking`, only a task that needs the lexicon waits for it to be built."""
         self._engine = engine
         self._tokenizer = engine.tokenizer
-        self.lexicon: Lexicon | None = None
+        self._counts_thinking = counts_thinking
+
+    @cached_property
+    def lexicon(self) -> Lexicon | None:
         try:
-            self.lexicon = Lexicon(engine.tokenizer, engine.target.spec.vocab_size)
+            return Lexicon(self._tokenizer, self._engine.target.spec.vocab_size)
         except (ValueError, TypeError) as error:
             _log.warning("llguidance cannot read this tokenizer (%s), so grammars and logprobs are refused", error)
+            return None
 
     def __call__(self, task: Task, abandoned: threading.Event | None = None) -> Prepared | list[int] | str:
         """Raises `CancelledError` soon after `abandoned` is set."""
@@ -61,18 +71,22 @@ class Preparer:
                     self._engine.check_token_ids(tokens)
                 return self._tokenizer.decode(tokens, shown=set(self._tokenizer.special_tokens.values()))
         assert isinstance(task, Generate)
-        return self._generation(task, proceed)
+        return self.checked(task, proceed)()
 
-    def _generation(self, task: Generate, proceed: Callable[[], None]) -> Prepared:
-        """The cheap checks come first, then the prompt's length, the grammar, and last the vision tower."""
+    def deferred(self, task: Generate) -> Callable[[], Prepared]:
+        """As `checked`, for one of many tasks that wait: their grammars may not all fit in memory."""
+        prepare = self.checked(task)
+        return (lambda: self.checked(task)()) if _grammar_param(task) else prepare
+
+    def checked(self, task: Generate, proceed: Callable[[], None] = lambda: None) -> Callable[[], Prepared]:
+        """The cheap checks come first, then the prompt's length and the grammar. The result runs the vision tower."""
         chat = task.prompts if isinstance(task.prompts, Chat) else None
-        params = task.params
         self._check(task)
         prompts = (
             [self._after(task.context, self._encode_chat(chat, proceed))] if chat else self._encode_raw(task, proceed)
         )
         with naming("prediction"):
-            prediction = tokenize(self._engine, task.prediction or "", templated=True)
+            prediction = tokenize(self._engine, task.prediction, templated=True) if task.prediction else []
             if len(prediction) > (most := self._engine.limits.max_model_len):
                 raise OptionError(f"it has {len(prediction)} tokens, and no reply can have {most} (--max-model-len)")
         extras = replace(
@@ -84,25 +98,17 @@ class Preparer:
         habits = self._tokenizer.template.habits
         form = habits.tool_format if chat and chat.toolbox else habits.format
         grammar, grammar_param = self._grammar(task, extras.thinking, form, proceed)
-        calls = form if grammar_param == "tools" else None
-        submissions = []
-        for prompt in prompts:
-            with naming("messages"):
-                timeline = prompt.see(task.cache_salt)
-            for choice in range(task.n):
-                proceed()
-                guide = None
-                if self.lexicon:
-                    guide = Guide(self.lexicon, extras.thinking, task.thinking_budget, grammar, calls=calls)
-                seeded = params if params.seed is None else replace(params, seed=(params.seed + choice) % 2**64)
-                submissions.append((prompt.tokens, seeded, timeline, replace(extras, guide=guide)))
         accepted = Accepted(
             prompt_tokens=[prompt.tokens for prompt in prompts],
             echoed=self._echoed(task),
             thinking=extras.thinking,
             format=form,
         )
-        return Prepared(accepted, submissions, grammar_param)
+        guide = None
+        if (self._counts_thinking or grammar or task.thinking_budget is not None) and self.lexicon:
+            calls = form if grammar_param == "tools" else None
+            guide = partial(Guide, self.lexicon, extras.thinking, task.thinking_budget, grammar, calls=calls)
+        return lambda: Prepared(accepted, _submissions(task, prompts, extras, guide, proceed), grammar_param)
 
     def _check(self, task: Generate) -> None:
         with naming("logit_bias"):
@@ -113,7 +119,7 @@ class Preparer:
             if value is not None:
                 self._require_lexicon(param)
         if (param := _grammar_param(task)) and task.params.ignore_eos:
-            raise ApiError(f"a reply under {param} ends when it is complete; leave it out", "ignore_eos")
+            raise FieldError(f"a reply under {param} ends when it is complete; leave it out", "ignore_eos")
 
     def _encode_raw(self, task: Generate, proceed: Callable[[], None]) -> list[EncodedPrompt]:
         assert not isinstance(task.prompts, Chat)
@@ -123,7 +129,8 @@ class Preparer:
             with naming("prompt"):
                 if isinstance(prompt, str):
                     prompt = tokenize(self._engine, prompt, templated=not task.add_special_tokens)
-                self._engine.limits.check_prompt_length(len(prompt))
+                if isinstance(prompt, Sized):  # whatever else a program gives is named below
+                    self._engine.limits.check_prompt_length(len(prompt))
                 encoded.append(encode_raw(self._engine, prompt))
         return encoded
 
@@ -166,8 +173,27 @@ class Preparer:
 
     def _require_lexicon(self, param: str) -> Lexicon:
         if self.lexicon is None:
-            raise ApiError("it is not available with this model's tokenizer", param)
+            raise FieldError("it is not available with this model's tokenizer", param)
         return self.lexicon
+
+
+def _submissions(
+    task: Generate,
+    prompts: Sequence[EncodedPrompt],
+    extras: Extras,
+    guide: Callable[[], Guide] | None,
+    proceed: Callable[[], None],
+) -> list[Submission]:
+    params = task.params
+    submissions = []
+    for prompt in prompts:
+        with naming("messages"):
+            timeline = prompt.see(task.cache_salt)
+        for choice in range(task.n):
+            proceed()
+            seeded = params if params.seed is None else replace(params, seed=(params.seed + choice) % 2**64)
+            submissions.append((prompt.tokens, seeded, timeline, replace(extras, guide=guide() if guide else None)))
+    return submissions
 
 
 def _grammar_param(task: Generate) -> str:

@@ -9,7 +9,7 @@ from foredraft.chat.formats.base import ChatFormat
 from foredraft.chat.grammar import Grammar, literal
 from foredraft.chat.tools import Toolbox
 from foredraft.core.errors import OptionError
-from foredraft.server.process.traffic import OutputFormat
+from foredraft.tasks.task import OutputFormat
 
 
 def reply_grammar(

@@ -1,4 +1,4 @@
-"""In the engine's process: what a reply gained in a step, as the front needs it."""
+"""What a reply has gained, in plain values."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.engine.reply import Reply
 from foredraft.sampling.guide import Lexicon
 from foredraft.sampling.logprobs import Logprobs
-from foredraft.server.process.traffic import Output, Scored, Step
+from foredraft.tasks.outputs import Output, Scored, Step
 
 
 class Reporter:

@@ -3,11 +3,12 @@
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from foredraft.chat.fragments import Abandoned, Fragment
 from foredraft.chat.parsing import Call, Parser, Part, Text
-from foredraft.server.process.traffic import Output, Scored
+from foredraft.tasks.outputs import Accepted, Output, Scored
+from foredraft.tasks.task import Chat, Generate
 
 __all__ = [
     "Arguments",
@@ -73,6 +74,16 @@ class Usage:
 
 class Narrator:
     """From one choice's outputs to its events. A raw prompt's continuation has no parser."""
+
+    @classmethod
+    def of(cls, task: Generate, accepted: Accepted, *, whole_calls: bool) -> Self:
+        chat, parser = task.prompts, None
+        if isinstance(chat, Chat):
+            continued = chat.continue_final_message
+            parser = accepted.format.parser(
+                accepted.thinking, chat.toolbox, continued=continued, fragments=not whole_calls
+            )
+        return cls(parser, task.params.max_tokens)
 
     def __init__(self, parser: Parser | None, max_tokens: int | None) -> None:
         self._parser = parser
