@@ -26,7 +26,7 @@ class _Built(TokenizersBackend):
 
     def __init__(self, backend: Tokenizer, **settings: Any) -> None:
         self._tokenizer = backend
-        super().__init__(**settings)
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -123,7 +123,7 @@ def assert_alike(logits, expected):
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("method", quick_only(DRAFTERS, "dflash", "eagle3"))
+@pytest.mark.parametrize("method", quick_only(DRAFTERS, "dflash"))
 def test_either_form_of_a_drafter_serves_either_form_of_its_target(tiny_llama, target_file, tmp_path, method):
     folder = DRAFTERS[method](tmp_path / "drafter")
     file = converted_drafter(folder).write(tmp_path / "drafter.gguf")
@@ -157,7 +157,7 @@ def test_an_mtp_head_drafts_from_within_its_model_or_from_a_file_of_its_own(tiny
     expected = proposals(vision.add_tensors(tiny.save_target(tmp_path / "folder", target), tensors), "mtp")
     whole = converted(target, tensors)
     file = whole.write(tmp_path / "whole.gguf")
-    assert load(EngineConfig(model=file)).drafter_name == "mtp + ngram"
+    assert load(EngineConfig(model=file)).selected.method == "mtp"
     assert_alike(proposals(file, "mtp"), expected)
     trunk = [name for name in whole.tensors if name.startswith("blk.") and f"blk.{tiny.NUM_LAYERS}." not in name]
     head = whole.edited(tensors=dict.fromkeys(trunk)).write(tmp_path / "mtp-head.gguf")

@@ -11,7 +11,7 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 Merge = tuple[str, str]
 
 
-def byte_level(ids: Mapping[str, int], merges: Sequence[Merge], splitting: Splitting) -> Tokenizer:
+def byte_level(ids: dict[str, int], merges: Sequence[Merge], splitting: Splitting) -> Tokenizer:
     tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -20,7 +20,7 @@ def byte_level(ids: Mapping[str, int], merges: Sequence[Merge], splitting: Split
     return tokenizer
 
 
-def of_pieces(ids: Mapping[str, int], merges: Sequence[Merge], unknown: str | None, prefix: str) -> Tokenizer:
+def of_pieces(ids: dict[str, int], merges: Sequence[Merge], unknown: str | None, prefix: str) -> Tokenizer:
     """SentencePiece's way. `prefix` says when text between control tokens gets a space: always, first or never."""
     tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     escape = normalizers.Replace(" ", SPACE)

@@ -48,7 +48,8 @@ def sampling(model: GgufModel) -> dict[str, Any]:
     """Under the names of `generation_config.json`. Ollama's parameters count above the file's."""
     stated = {key.removeprefix(_SAMPLING): model.metadata[key] for key in model.metadata if key.startswith(_SAMPLING)}
     parameters = {name: value for name, value in model.source.parameters.items() if name != "stop"}
-    defaults, unused = {}, []
+    defaults: dict[str, Any] = {}
+    unused = []
     for values, names in ((stated, _SAME_NAMES | _FILE_NAMES), (parameters, _SAME_NAMES | _OLLAMA_NAMES)):
         defaults |= {names[name]: value for name, value in values.items() if name in names}
         unused += [name for name, value in values.items() if name not in names and value]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from foredraft.checkpoints.entries import Entry
@@ -20,7 +21,7 @@ _PROJECTION = {"mm.input_projection": "model.embed_vision.embedding_projection"}
 
 def _by_pixel(by_colour: Tensor) -> Tensor:
     """A file has all of a patch's red before its green, along the last axis. The model has each pixel's together."""
-    return by_colour.unflatten(-1, (_COLOURS, -1)).mT.flatten(-2)
+    return torch.unflatten(by_colour, -1, (_COLOURS, -1)).mT.flatten(-2)
 
 
 class _Gemma4(Projector):
