@@ -85,6 +85,14 @@ def test_two_replicas_are_one_server_and_outlive_the_death_of_one(tmp_path, no_o
             later = server.chat(turns(opening, "so", "and"), max_tokens=1)
             assert later.usage.prompt_tokens_details.cached_tokens == 64
 
+        first = server.client.responses.create(model=server.model, input="c" * 70, max_output_tokens=1)
+        later = server.client.responses.create(
+            model=server.model, input="and", previous_response_id=first.id, max_output_tokens=1
+        )
+        assert later.usage.input_tokens_details.cached_tokens == 64
+        refused = server.http.post("/v1/messages", json={"messages": turns("a" * 100_000)}).json()
+        assert (refused["type"], "too long" in refused["error"]["message"]) == ("error", True)
+
         streams = [server.complete(prompt, max_tokens=90_000, stream=True, **endless) for prompt in prompts]
         assert all(next(stream) for stream in streams)
         processes, both = family(server.process), engines(server.process)

@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 
+import anthropic
 import pytest
 
 from tests.support.apis import PATHS, TOOLS, clients, conversation
@@ -71,6 +72,12 @@ def test_anthropics_uses_a_tool(reciter, sdks):
     assert (first.stop_reason, second.stop_reason, second.content[0].text) == ("tool_use", "end_turn", ANSWER)
     counted = sdks[1].messages.count_tokens(messages=messages, **options).input_tokens
     assert counted == second.usage.input_tokens + second.usage.cache_read_input_tokens > second.usage.input_tokens
+
+
+def test_anthropics_tool_runner_goes_on_without_a_thread(reciter, sdks):
+    options = {"max_tokens": 99, "tools": [anthropic.beta_tool(weather)], "extra_body": {"temperature": 0}}
+    runner = sdks[1].beta.messages.tool_runner(model=reciter.model, messages=[ASKED], max_iterations=2, **options)
+    assert runner.until_done().content[0].text == ANSWER
 
 
 def test_a_message_says_why_it_ended(reciter, sdks):

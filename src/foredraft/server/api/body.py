@@ -28,6 +28,12 @@ _JSON_IN_STRINGS = ("guided_json", "json", "arguments")  # keys of strings that 
 class JsonRoute(APIRoute):
     """Takes any body for JSON, whatever its content type, once it has passed the limits."""
 
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        if model := get_type_hints(endpoint).get("body"):  # a server builds its validators before any request waits
+            model.model_config["defer_build"] = False
+            model.model_rebuild()
+        super().__init__(path, endpoint, **options)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler, model = super().get_route_handler(), get_type_hints(self.endpoint).get("body")
         if model is None:

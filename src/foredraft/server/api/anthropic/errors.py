@@ -4,6 +4,8 @@ from typing import Any
 
 from foredraft.server.errors import ApiError
 
+NO_THREADS = "thread_unsupported_request"  # on which the SDK's tool runner sends whole conversations
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -17,4 +19,5 @@ _TYPES = {
 
 def error_body(error: ApiError) -> dict[str, Any]:
     kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.sentence}}
+    details = {"details": {"error_code": NO_THREADS}} if error.code == NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": error.sentence, **details}}

@@ -225,4 +225,5 @@ class MessageRequest(CountRequest):
     top_k: TopK | None = None
     seed: Seed | None = None
     stream: bool = False
+    thread: Object | None = None
     cache_salt: str | None = Field(default=None, min_length=1)

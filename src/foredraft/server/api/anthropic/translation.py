@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from foredraft.server.api import tasks
 from foredraft.server.api.anthropic import schema
+from foredraft.server.api.anthropic.errors import NO_THREADS
 from foredraft.server.api.anthropic.tools import toolbox
 from foredraft.server.api.transcript import Part, Transcript, call, image_part, text_part, unsealed
 from foredraft.server.errors import ApiError
@@ -18,6 +19,8 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def task(body: schema.MessageRequest, config: ServerConfig) -> Generate:
+    if body.thread is not None:
+        raise ApiError("this server keeps no threads; send the whole conversation", "thread", code=NO_THREADS)
     sampling = body.model_dump(include={"max_tokens", "temperature", "top_p", "top_k", "seed"})
     form = body.output_config.format or body.output_format
     return Generate(

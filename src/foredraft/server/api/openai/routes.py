@@ -6,7 +6,7 @@ from foredraft.server.api.answers import Json, is_for_anthropic, json_response
 from foredraft.server.api.anthropic.routes import model_info
 from foredraft.server.api.delivery import deliver
 from foredraft.server.api.openai import schema, translation
-from foredraft.server.api.openai.responses import CompletionWriter
+from foredraft.server.api.openai.writer import CompletionWriter
 from foredraft.server.api.service import Service
 from foredraft.tasks.task import Detokenize, Generate
 
