@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from foredraft.adapt.samples import SampleStore, load_group, load_groups, read_note
 from foredraft.bench.results import processor_name
 from foredraft.core.config import PRECISION_CHOICES, EngineConfig
 from foredraft.core.memory import keep_heap
@@ -32,7 +33,6 @@ from foredraft.train.optimizer import Soap
 from foredraft.train.parameters import Parameters, Start
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 from foredraft.train.recipe import Recipe
-from foredraft.train.samples import SampleStore, load_group, load_groups, read_note
 from foredraft.train.speed import measure_speeds
 from foredraft.train.student import guess
 

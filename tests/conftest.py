@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import shutil
 import sys
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["FOREDRAFT_DEVICE"] = "cpu"  # only the tests of the GPU path take a GPU
+os.environ["FOREDRAFT_IDLE_LEARNING"] = "0"  # and only those of idle work fit a drafter in the background
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -55,6 +57,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FOREDRAFT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def forgotten_drafters(own_cache):
+    """Tests share their models, and `--drafter auto` would find what an earlier one has trained."""
+    folder = os.path.join(os.environ["FOREDRAFT_CACHE"], "drafters")
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -196,7 +196,7 @@ def test_control_characters_are_spelled_out():
 def test_train_makes_a_drafter_that_generate_takes(foredraft, tiny_llama, llm, tmp_path):
     (tmp_path / "p.txt").write_text("one\ntwo\nthree\n")
     options = ["--model", tiny_llama, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "new" / "drafter"]
-    outcome = foredraft("train", *options, "--minutes", 0.1)
+    outcome = foredraft("train", *options, "--minutes", 0.1, "--init", "none")
     assert outcome.status == 0
     assert f"--drafter {options[-1]}" in outcome.out
     drafted = foredraft("generate", "one", *options[:2], "--drafter", options[-1], "--max-tokens", 20, "--json")
@@ -209,7 +209,10 @@ def test_a_model_without_a_chat_template_works_raw(foredraft, tiny_llama, tmp_pa
     (model / "chat_template.jinja").unlink()
     (tmp_path / "p").write_text("one\ntwo\n")
     options = ["--model", model, "--prompts", tmp_path / "p"]
-    for command in (["train", "--out", tmp_path / "d", "--minutes", 0.05], ["bench", "--drafter", tmp_path / "d"]):
+    for command in (
+        ["train", "--out", tmp_path / "d", "--minutes", 0.05, "--init", "none"],
+        ["bench", "--drafter", tmp_path / "d"],
+    ):
         refused = foredraft(*command, *options)
         assert (refused.status, "no chat template" in refused.err) == (2, True)
         assert foredraft(*command, *options, "--raw").status == 0

@@ -42,6 +42,7 @@ def counted_time():
     with pytest.MonkeyPatch.context() as patch:
         for module in ("blending", "learning", "replies"):
             patch.setattr(f"foredraft.train.{module}.time", CountingClock())
+        patch.setattr("foredraft.adapt.reading.time", CountingClock())
         patch.setattr("foredraft.train.turns.time", SimpleNamespace(monotonic=lambda: 0))
         yield
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from foredraft.adapt.samples import SampleStore, load_groups, read_note, save_groups
 from foredraft.train import blending, evaluation, learning, replies
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
-from foredraft.train.samples import SampleStore, load_groups, read_note, save_groups
 from tests.support.training import PROMPTS, copy_run, counted_time, parameters_of, train
 
 __all__ = ["counted_time"]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from foredraft.adapt.samples import Sample
 from foredraft.ops.cpu import CpuOps
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference import TorchOps, rms_norm
@@ -13,7 +14,6 @@ from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design
 from foredraft.train.examples import Example, Slots, draw_batch
 from foredraft.train.parameters import Parameters
-from foredraft.train.samples import Sample
 from foredraft.train.student import guess
 from tests.ops.calls import ROUNDING_SETS
 from tests.support import tiny

@@ -10,6 +10,7 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file
 
 from foredraft import ForedraftError
+from foredraft.adapt.samples import SampleStore
 from foredraft.cache.model import ModelCache
 from foredraft.core.batch import Batch, Span, chain_parents
 from foredraft.core.config import EngineConfig
@@ -19,7 +20,6 @@ from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
 from foredraft.train.examples import Example, Slots
 from foredraft.train.folder import beside
-from foredraft.train.samples import SampleStore
 from foredraft.train.student import guess
 from tests.drafters.test_speculators import block_logits, check
 from tests.support import families, tiny

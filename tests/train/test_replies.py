@@ -6,11 +6,11 @@ import re
 import pytest
 
 from foredraft import ForedraftError
+from foredraft.adapt.samples import SampleStore
 from foredraft.prompts import Prompt
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
 from foredraft.train.replies import ReplyWriter
-from foredraft.train.samples import SampleStore
 from tests.support import tiny
 from tests.support.engines import loaded_target
 from tests.support.training import PROMPTS, RECIPE, counted_time, new_run, train
@@ -73,7 +73,7 @@ def test_the_command_takes_the_model_first_and_advises_serving_as_it_trained(
     foredraft, showing, tmp_path, counted_time
 ):
     (tmp_path / "p.txt").write_text("one\n")
-    command = ["train", showing, "--prompts", tmp_path / "p.txt", "--minutes", 0.2, "--out"]
+    command = ["train", showing, "--init", "none", "--prompts", tmp_path / "p.txt", "--minutes", 0.2, "--out"]
     flags = ["--reasoning", "off", "--chat-template-kwargs", '{"mood": "calm"}']
     outcome = foredraft(*command, tmp_path / "out", *flags, "--run-folder", tmp_path / "run")
     assert outcome.out.endswith(f"""{tmp_path}/out --reasoning off --chat-template-kwargs '{{"mood": "calm"}}'\n""")

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from foredraft import LLM
+from foredraft.adapt.samples import SampleStore
 from foredraft.train import evaluation
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
-from foredraft.train.samples import SampleStore
 from tests.support.engines import greedy
 from tests.support.training import counted_time, parameters_of, train
 
@@ -25,7 +25,7 @@ def test_the_disk_that_a_run_takes_is_stated_before_any_features_are_stored(
     monkeypatch.setattr(SampleStore, "add", interrupt)
     (tmp_path / "p.txt").write_text("one\ntwo\nthree\n")
     options = ["--model", tiny_llama, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "out", "--minutes", 0.02]
-    outcome = foredraft("train", *options, "--max-disk-bytes", 600_000_000)
+    outcome = foredraft("train", *options, "--init", "none", "--max-disk-bytes", 600_000_000)
     assert re.search(r"at most 600\.0 MB of disk.*out\.training.*Interrupted", " ".join(outcome.err.split()))
 
 

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import LLM, ForedraftError
+from foredraft.adapt.samples import SampleStore
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.dspark import MARKOV_IN
 from foredraft.prompts import Prompt
@@ -24,7 +25,6 @@ from foredraft.train.folder import RunFolder, beside
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
 from foredraft.train.replies import ReplyWriter
 from foredraft.train.run import Job, Run
-from foredraft.train.samples import SampleStore
 from tests.support import tiny
 from tests.support.engines import greedy, loaded_target
 from tests.support.training import POOL, PROMPTS, RECIPE, counted_time, new_run, parameters_of, train
@@ -253,7 +253,7 @@ def test_a_run_that_is_killed_at_random_moments_finishes(tiny_llama, tmp_path):
         "learning._CHECKPOINT_SECONDS = replies._SAVE_SECONDS = 0.05; sys.exit(run(sys.argv[1:]))"
     )
     options = ["--model", tiny_llama, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "out", "--minutes", "0.2"]
-    command, generator = [sys.executable, "-c", script, "train", *options], random.Random(0)
+    command, generator = [sys.executable, "-c", script, "train", *options, "--init", "none"], random.Random(0)
     shards = {}
     for awaited in ("replies-*", "progress.*"):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:

@@ -10,7 +10,8 @@ from typer import Option
 
 from foredraft.cli import terminal
 from foredraft.cli.options import ModelArgument, Raw, TargetOptions
-from foredraft.core.config import check_choice, check_count, flag
+from foredraft.core.cache_entries import CacheEntry, Kind
+from foredraft.core.config import DRAFTER_KEYWORDS, check_choice, check_count, flag, lasting
 from foredraft.core.errors import OptionError
 
 _REPLIES_AT_ONCE = 64
@@ -20,7 +21,10 @@ _NOTE_SECONDS = 60
 def train(
     options: TargetOptions,
     name: ModelArgument = None,
-    out: Annotated[Path | None, Option(help="The drafter's folder: new, empty, or that of a run to resume.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The drafter's folder: new, empty, or a run's to resume. [default: in the cache]"),
+    ] = None,
     run_folder: Annotated[
         Path | None, Option(help="For what resuming needs, prompts and replies too. [default: OUT.training]")
     ] = None,
@@ -32,13 +36,15 @@ def train(
     method: Annotated[
         str | None, Option(help="dspark, dflash or dflash2. [default: dspark, or that of --init]")
     ] = None,
-    init: Annotated[str | None, Option(help="A drafter to go on from: a hub id, a folder, or bundled.")] = None,
+    init: Annotated[
+        str | None, Option(help="A drafter to go on from: a hub id, a folder, bundled or none. [default: bundled]")
+    ] = None,
     format: Annotated[str, Option(help="z-lab or speculators.")] = "z-lab",
     draft_weights: Annotated[str, Option(help="To store: bf16, fp32, or int8, which only Foredraft reads.")] = "bf16",
     max_disk_bytes: Annotated[int | None, Option(help="[default: room for a million tokens of replies]")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Write the progress once a minute, as a log wants it.")] = False,
 ) -> None:
-    """Train a drafter on the target's own replies. The same command resumes an interrupted run.
+    """Train a drafter on the target's own replies, which --drafter auto then finds. The same command resumes a run.
 
     Here --max-model-len is 2,304 by default, and --max-num-seqs 64.
     """
@@ -55,8 +61,6 @@ def train(
         raise OptionError(f"--minutes must be above 0, not {minutes:g}")
     if init == "":
         raise OptionError("--init is empty; name a drafter, or leave it out")
-    if out is None:
-        raise OptionError("train needs --out DIR, a new folder for the drafter")
     if raw and (options.reasoning != "auto" or options.chat_template_kwargs is not None):
         raise OptionError("--reasoning and --chat-template-kwargs need the chat template; leave them or --raw out")
     options = options.with_model(name)
@@ -66,7 +70,15 @@ def train(
     from foredraft.train.old_prompts import pool_for_run
     from foredraft.train.prompt_pool import BUILT_IN
 
-    pool = pool_for_run(prompts or BUILT_IN, RunFolder(out, run_folder).record, raw=raw)
+    pool = pool_for_run(prompts or BUILT_IN, RunFolder(out, run_folder).record if out else {}, raw=raw)
+    entry = None
+    if out is None:
+        command = [lasting(config.model), config.lora and lasting(config.lora), config.weights]
+        command += [config.reasoning, options.chat_template_kwargs]
+        command += [method, init and lasting(init, DRAFTER_KEYWORDS), format, raw, pool.digest]
+        entry = CacheEntry(Kind.DRAFTER, ["trained", *command], config.model, "trained, with its run")
+        entry.use()
+        out = entry.path / "drafter"
 
     with terminal.loading():
         from foredraft.cli import display
@@ -86,8 +98,14 @@ def train(
         "raw": raw,
     }
     precision = "bf16" if draft_weights == "auto" else draft_weights
+    ancestor = None if init == "none" else init or "auto"
     with terminal.loading():
-        run = Run(config, pool, Job(out, method, init, raw, format, precision, max_disk_bytes, run_folder, chosen))
+        run = Run(config, pool, Job(out, method, ancestor, raw, format, precision, max_disk_bytes, run_folder, chosen))
+    try:
+        if entry:
+            entry.create()
+    except OSError as error:
+        raise OptionError(f"the cache cannot be written ({error}); give --out a folder for the drafter") from error
     keep_heap()
     left_out = f" ({pool.num_left_out:,} more do not fit in memory)" * bool(pool.num_left_out)
     announcement = (
@@ -118,11 +136,19 @@ def train(
     finally:
         if progress.live.is_started:
             progress.stop()
-    use = shlex.join(["foredraft", "serve", options.model, "--drafter", str(out.absolute())])
+    use = shlex.join(["foredraft", "serve", options.model])
+    try:
+        run.remember()
+        place = f"The drafter is in {out}, where --drafter auto finds it for this model."
+    except OSError:
+        place = f"The drafter is in {out}."
+        entry = None
+    if not entry:
+        use += f" --drafter {shlex.quote(str(out.absolute()))}"
     use += "".join(f" --lora {shlex.quote(name)}" for name in options.lora or ())
     use += f" --weights {options.weights}" * (options.weights != "auto")
     for option, value in run.templating.items():
         if value:
             use += f" {flag(option)} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
     kept = f"{run.home} holds the prompts and replies; delete it when you no longer want to go on from it."
-    terminal.write("\n".join([*results, kept, f"The drafter is in {out}. Use it with:", f"  {use}\n"]))
+    terminal.write("\n".join([*results, kept, f"{place} Use it with:", f"  {use}\n"]))

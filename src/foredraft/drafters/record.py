@@ -29,7 +29,7 @@ class TrainingRecord:
         if self.target and lasting(self.target) == name:
             return True
         own_names = {os.path.basename(path) for path in (name, os.path.abspath(model))}
-        return os.path.isdir(name) and self.target_folder in own_names
+        return os.path.exists(name) and self.target_folder in own_names
 
     def names_another(self, model: str) -> bool:
         return bool(self.target or self.target_folder) and not self.names(model)

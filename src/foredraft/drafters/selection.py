@@ -3,18 +3,22 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.core.config import EngineConfig, Name, flag
-from foredraft.core.errors import DrafterMismatchError, OptionError
+from foredraft.core.errors import CheckpointError, DrafterMismatchError, OptionError
 from foredraft.drafters.formats import DrafterConfig
 from foredraft.drafters.layout import INTERLEAVED
 from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.methods import FEATURE_METHODS, SMALL_MODEL, keyword_method, recognise
 from foredraft.drafters.mtp import has_mtp_head, separate_head
 from foredraft.drafters.protocol import Drafter
+from foredraft.drafters.published import published_for, require_reachable
+from foredraft.drafters.shelf import Shelf
 from foredraft.drafters.small_model import SmallModelDrafter, check_vocabulary
 from foredraft.drafters.spec import FeatureSpec
 from foredraft.target.decoder import Target
@@ -26,6 +30,20 @@ BUNDLED_FOLDER = Path(__file__).parent / "bundled" / "smollm2-360m-instruct"
 
 AUTO_DRAFT_TOKENS = 3
 """The chain that stands in where `auto` cannot mean a tree: under the ratio rule, and in the doctor's trials."""
+
+PASSED_OVER = "--drafter auto does without %s: %s"
+
+
+class Origin(Enum):
+    """How a drafter came to be selected. All but the first are `auto`'s finds."""
+
+    NAMED = auto()
+    TRAINED = auto()
+    MTP = auto()
+    PUBLISHED = auto()
+    FITTED = auto()
+    BUNDLED = auto()
+    LOOKUP = auto()
 
 
 @dataclass(frozen=True)
@@ -58,12 +76,21 @@ class Selected:
     features: FeatureCheckpoint | None = None
     model: tuple[Checkpoint, TargetSpec] | None = None
     keyword: KeywordMethod | None = None
-    instead: Callable[[], list["Selected"]] | None = None  # what `auto` comes to if only the drafter's shape fits
+    origin: Origin = Origin.NAMED
+    instead: Callable[[], list["Selected"]] | None = None  # what `auto` comes to if only the drafter's config fits
 
     @property
     def may_be_narrow(self) -> bool:
-        """The bundled drafter has learned the built-in prompts' kind of text. Any other may know only its own."""
-        return self.features is not None and self.features.checkpoint.folder != BUNDLED_FOLDER
+        """One that `auto` offers knows the built-in prompts' kind of text. A user's own may know only its own."""
+        if self.features is None or self.features.checkpoint.folder == BUNDLED_FOLDER:
+            return False
+        return self.origin in (Origin.NAMED, Origin.TRAINED)
+
+    def is_in_doubt(self, model: str) -> bool:
+        """Whether it may have been made for another model of this shape. A fingerprint says more than a name."""
+        if self.features is None or self.origin in (Origin.TRAINED, Origin.FITTED):
+            return False
+        return self.origin is Origin.PUBLISHED or self.features.config.record.names_another(model)
 
     def load(self, target: Target, tokenizer: Tokenizer, precision: str, layout: str | None) -> Drafter:
         if self.features:
@@ -76,7 +103,12 @@ class Selected:
 
 
 def select_drafters(
-    config: EngineConfig, target_files: Checkpoint, target: TargetSpec, *, or_lookup: bool = True
+    config: EngineConfig,
+    target_files: Checkpoint,
+    target: TargetSpec,
+    *,
+    or_lookup: bool = True,
+    shelf: Shelf | None = None,
 ) -> list[Selected]:
     """Without `or_lookup`, it is an error when `auto` finds no drafter with weights."""
     names = config.drafter_names
@@ -84,7 +116,8 @@ def select_drafters(
         _refuse(config, ("draft_tokens", "draft_rope", "draft_weights"), "with --drafter none; name a drafter")
         return []
     if names == ["auto"]:
-        if not (selection := _automatic(config, target_files, target, or_lookup)):
+        selection = _automatic(config, target_files, target, or_lookup, _candidates(target_files, target, shelf))
+        if not selection:
             return []
     else:
         selection = [_named(name, config, target_files, target) for name in names]
@@ -104,27 +137,50 @@ def select_drafters(
     return selection
 
 
-def _automatic(config: EngineConfig, target_files: Checkpoint, target: TargetSpec, or_lookup: bool) -> list[Selected]:
-    """A lookup is added to a tree. A fixed chain has no room for it."""
-    lookup = _named("table", config, target_files, target)
-    beside = [lookup] if config.planned else []
+def _candidates(target_files: Checkpoint, target: TargetSpec, shelf: Shelf | None) -> list[tuple[Origin, Name]]:
+    """What `auto` tries, in order."""
+    found: list[tuple[Origin, Name]] = [(Origin.TRAINED, folder) for folder in (shelf.trained() if shelf else ())]
+    if has_mtp_head(target_files, target):
+        found.append((Origin.MTP, "mtp"))
+    if published := published_for(target.name):
+        found.append((Origin.PUBLISHED, published))
+    if shelf and shelf.has_fitted:
+        found.append((Origin.FITTED, shelf.fitted))
+    return [*found, (Origin.BUNDLED, "bundled")]
 
-    def unbundled() -> list[Selected]:
-        if has_mtp_head(target_files, target):
-            return [_named("mtp", config, target_files, target), *beside]
-        unfit = f"no bundled drafter fits {target.name}"
-        _refuse(config, ("draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
-        drafts = config.planned or config.draft_tokens != "auto"  # a chain that nobody asked for may not pay
-        outcome = "only the table drafts" if drafts else "decoding is plain"
-        _log.warning("%s, so %s; `foredraft train` one", unfit, outcome)
-        return [lookup] if drafts else []
 
-    try:
-        return [replace(_named("bundled", config, target_files, target), instead=unbundled), *beside]
-    except DrafterMismatchError:
-        if or_lookup or has_mtp_head(target_files, target):
-            return unbundled()
-        raise
+def _automatic(
+    config: EngineConfig,
+    target_files: Checkpoint,
+    target: TargetSpec,
+    or_lookup: bool,
+    candidates: Sequence[tuple[Origin, Name]],
+) -> list[Selected]:
+    """The first candidate whose config fits. The table is added to a tree; a fixed chain has no room for it."""
+    lookup = replace(_named("table", config, target_files, target), origin=Origin.LOOKUP)
+    for number, (origin, name) in enumerate(candidates):
+        try:
+            if origin is Origin.PUBLISHED:
+                require_reachable(str(name))
+            selected = replace(_named(name, config, target_files, target), origin=origin)
+        except CheckpointError as error:
+            if origin is not Origin.BUNDLED:
+                _log.warning(PASSED_OVER, name, error)
+            elif not (or_lookup and isinstance(error, DrafterMismatchError)):
+                raise
+            continue
+        if selected.features:
+            instead = partial(_automatic, config, target_files, target, True, candidates[number + 1 :])
+            selected = replace(selected, instead=instead)
+        if origin in (Origin.TRAINED, Origin.FITTED):  # a server tells its clients the name
+            selected = replace(selected, name=origin.name.lower())
+        return [selected, lookup] if config.planned else [selected]
+    unfit = f"no bundled drafter fits {target.name}"
+    _refuse(config, ("draft_rope", "draft_weights"), f"as {unfit}; name one with --drafter")
+    drafts = config.planned or config.draft_tokens != "auto"  # a chain that nobody asked for may not pay
+    outcome = "only the table drafts" if drafts else "decoding is plain"
+    _log.warning("%s, so %s until one is fitted to it; `foredraft train --minutes 5` does that", unfit, outcome)
+    return [lookup] if drafts else []
 
 
 def _named(name: Name, config: EngineConfig, target_files: Checkpoint, target: TargetSpec) -> Selected:

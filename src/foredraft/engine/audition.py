@@ -36,7 +36,7 @@ class Audition:
         self._drafter = drafter = selected.features
         self._precision = precision
         self._may_be_narrow = selected.may_be_narrow
-        self._is_in_doubt = drafter.config.record.names_another(target.spec.name)
+        self._is_in_doubt = selected.is_in_doubt(target.spec.name)
         is_close_call = drafter.spec.other_taps or (self._is_in_doubt and self._may_be_narrow)
         self._num_prompts = _PROMPTS_FOR_A_CLOSE_CALL if is_close_call else _PROMPTS
 

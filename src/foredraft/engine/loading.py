@@ -4,19 +4,21 @@ import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
+from foredraft.cache.shapes import CacheShape
 from foredraft.checkpoints.lora.opening import open_target
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights
 from foredraft.core.config import EngineConfig
-from foredraft.core.errors import OptionError
+from foredraft.core.errors import CheckpointError, InsufficientMemoryError, OptionError
 from foredraft.core.memory import trim_heap
 from foredraft.drafters.layout import Layout
 from foredraft.drafters.protocol import Drafter, Learner
-from foredraft.drafters.selection import Selected, select_drafters
+from foredraft.drafters.selection import PASSED_OVER, Origin, Selected, select_drafters
+from foredraft.drafters.shelf import Shelf, known_models
 from foredraft.engine.audition import Audition
 from foredraft.engine.core import Engine
 from foredraft.engine.limits import Limits, wanted_length
@@ -48,10 +50,11 @@ class Loaded:
     planned: bool = False
     layout: Layout | None = None  # of the first drafter
     selected: Selected | None = None  # the first drafter, with the taps that it was loaded with
+    reserved: Sequence[CacheShape] = ()  # of drafters that the engine may be given later
 
     def limits(self, cache_share: float = 1) -> Limits:
         target = self.target.cache_shape
-        drafters = [drafter.cache_shape for drafter in self.drafters]
+        drafters = [*(drafter.cache_shape for drafter in self.drafters), *self.reserved]
         limits = Limits.settle(
             self.config, self.target.spec, target, drafters, self.draft_tokens, cache_share, self.target.ops.device
         )
@@ -74,6 +77,15 @@ class Loaded:
         """Without `check_fit`, a drafter whose record names another model is taken on trust."""
         if not selection:
             return self
+        try:
+            return self._with_settled(selection, check_fit)
+        except (CheckpointError, InsufficientMemoryError) as error:
+            if not (check_fit and (instead := selection[0].instead)):
+                raise
+            _log.warning(PASSED_OVER, selection[0].name, error)
+        return self.with_drafters(instead())
+
+    def _with_settled(self, selection: Sequence[Selected], check_fit: bool) -> "Loaded":
         settled, layouts = [], []
         for selected in selection:
             layout = None
@@ -83,6 +95,8 @@ class Loaded:
                 features = audition.with_settled_taps(layout.name)
                 if check_fit and not audition.fits(features, layout.name):
                     if selected.instead:
+                        if selected.origin is Origin.PUBLISHED:
+                            _log.warning(PASSED_OVER, selected.name, "it gains nothing on the built-in prompts")
                         return self.with_drafters(selected.instead())
                     _log.warning(_NO_SIGN_OF_FIT, selected.name, self.target.spec.name, features.config.record.advice)
                 selected = replace(selected, features=features)
@@ -145,7 +159,10 @@ def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded
     torch.set_num_threads(own_threads := max(1, threads // size))  # PyTorch and the kernels share one pool
     ops = create_ops(config.backend, own_threads, 0, size)
     require_least_memory(ops, spec, config.weights, size)
-    selection = select_drafters(config, checkpoint, spec, or_lookup=or_lookup)
+    select = partial(select_drafters, config, checkpoint, spec, or_lookup=or_lookup)
+    # Only the loaded target can tell whether it is a model for which the cache has drafters.
+    may_be_known = config.drafter_names == ["auto"] and bool(known_models(spec))
+    selection = [] if may_be_known else select()
     tokenizer = Tokenizer(
         checkpoint, vision=spec.vision is not None, reasoning=config.reasoning, variables=config.chat_template_kwargs
     )
@@ -162,5 +179,7 @@ def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded
         except BaseException:
             group.close()
             raise
+    if may_be_known:
+        selection = select(shelf=Shelf.of(target, tokenizer))
     trim_heap()
     return Loaded(config, target, tokenizer, threads, planned=config.planned), selection

@@ -41,8 +41,6 @@ class Ancestor:
         target = loaded.target
         if not features or not isinstance(spec := features.spec, DFlashSpec):
             raise OptionError("--init must name a DFlash, DFlash2 or DSpark drafter, or `bundled`")
-        if spec.stack.hidden_size != target.spec.hidden_size:
-            raise OptionError("--init must name a drafter that is as wide as its target; train a new one")
         layout = loaded.layout_of(selection[0])
         stack = replace(spec.stack, interleaved=layout is not None and layout.name == INTERLEAVED)
         weights, shapes = open_weights(features.checkpoint, spec, DFlash2Drafter.RENAMED)
@@ -55,6 +53,8 @@ class Ancestor:
             return stack.layout.in_split_halves(numbers) if is_rotated else numbers
 
         tensors = {name: read(name) for name in (*spec.tensor_shapes(), EMBEDDING, HEAD) if name in weights}
+        if "target_hidden_size" in features.config.keys and not (EMBEDDING in tensors and HEAD in tensors):
+            raise OptionError(f"--init names a drafter with a target_hidden_size, so it needs {EMBEDDING} and {HEAD}")
         if (mask := read_mask(features.checkpoint, spec.stack.hidden_size)) is not None:
             tensors[MASK] = mask
         ids = draft_token_ids(features.checkpoint.name, spec, weights)

@@ -59,7 +59,8 @@ def sized_for_replies(loaded: Loaded, recipe: Recipe) -> Loaded:
 
 
 def learning_bytes(spec: DFlashSpec) -> int:
-    tables = 4 * spec.vocab_size * spec.stack.hidden_size * torch.bfloat16.itemsize  # the target's, and those of --init
+    widths = spec.feature_size // len(spec.taps) + spec.stack.hidden_size
+    tables = 2 * spec.vocab_size * widths * torch.bfloat16.itemsize  # the target's, and those of --init
     batch = _BATCH_BYTES_PER_CHANNEL * spec.stack.hidden_size * spec.stack.num_layers
     return (_STATE_COPIES + _WORKING_COPIES) * _drafter_bytes(spec) + tables + batch
 
@@ -94,11 +95,11 @@ def fixed_disk_bytes(spec: DFlashSpec) -> int:
     return (2 * _STATE_COPIES + 2) * _drafter_bytes(spec) + tables + 2 * SHARD_BYTES
 
 
-def disk_bytes(wanted: int | None, spec: DFlashSpec, token_bytes: int, state: Path) -> int:
+def disk_bytes(wanted: int | None, fixed_bytes: int, token_bytes: int, state: Path) -> int:
     """Unless the user says otherwise, room for a million tokens of replies, within most of what is free."""
     existing = next(folder for folder in (state.absolute(), *state.absolute().parents) if folder.exists())
     free = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in state.glob("*"))
-    least = fixed_disk_bytes(spec) + _LEAST_SHARDS * SHARD_BYTES
+    least = fixed_bytes + _LEAST_SHARDS * SHARD_BYTES
     if wanted is not None and wanted < least:
         raise TrainingError(f"this run needs at least {format_bytes(least)} of disk; raise --max-disk-bytes to {least}")
     if (needed := wanted or least) > free:
@@ -106,7 +107,7 @@ def disk_bytes(wanted: int | None, spec: DFlashSpec, token_bytes: int, state: Pa
             f"this run needs {format_bytes(needed)} of disk, but {format_bytes(free)} is free at {state}; make room"
             + ", or lower --max-disk-bytes" * (needed > least)
         )
-    return wanted or max(least, min(fixed_disk_bytes(spec) + _STORED_TOKENS * token_bytes, int(0.8 * free)))
+    return wanted or max(least, min(fixed_bytes + _STORED_TOKENS * token_bytes, int(0.8 * free)))
 
 
 def _target_bytes(loaded: Loaded) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from foredraft.adapt.fitting import taps_for
 from foredraft.core.config import lasting
 from foredraft.core.errors import OptionError
 from foredraft.drafters.dflash.spec import DFlashSpec, usual_embedding_scale
@@ -91,6 +92,11 @@ class Design:
             keys |= {key: getattr(spec, key) for key in _SELECTOR_KEYS}
         return cls(config.method, layers, keys, list(spec.taps), [mask.causal for mask in spec.stack.masks])
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether its width and its tables are its own, as fitting leaves them."""
+        return "target_hidden_size" in self.keys
+
     def with_head(self, recipe: Recipe, draft_vocab_size: int) -> "Design":
         """DSpark is DFlash with a head."""
         keys = self.keys | _markov_keys(recipe.rank, recipe.head_type) | {"draft_vocab_size": draft_vocab_size}
@@ -148,12 +154,6 @@ class Design:
             "is_neox_style": True,
             "tie_word_embeddings": False,
         }
-
-
-def taps_for(target: TargetSpec) -> list[int]:
-    """An early state that names the token, one from the middle, and a late one that foresees the next token."""
-    last = target.num_layers - 1
-    return sorted({min(2, last), min(round(0.625 * (last + 1)), last), last})
 
 
 def _layers(windows: list[int | None], head_size: int, target: TargetSpec) -> dict[str, Any]:

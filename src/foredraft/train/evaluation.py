@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from foredraft.adapt.samples import Sample
 from foredraft.engine.replay import steps_taken
 from foredraft.train.examples import Example, Slots
 from foredraft.train.parameters import Parameters
-from foredraft.train.samples import Sample
 from foredraft.train.student import guess
 
 _ANCHORS_AT_ONCE = 64

@@ -6,16 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
-from foredraft.checkpoints.entries import QUANTISED_MARK
-from foredraft.checkpoints.weight_files import WEIGHTS_FILE
-from foredraft.core.files import replacing, write_json
+from foredraft.adapt.pieces import finished
+from foredraft.adapt.saving import save_drafter
+from foredraft.core.files import replacing
 from foredraft.drafters.dflash.drafter import MASK_FILE
 from foredraft.drafters.vocabulary import TOKEN_OFFSETS
 from foredraft.ops.formats import Format
-from foredraft.ops.weight import Weight
 from foredraft.target.spec import HEAD
 from foredraft.train.parameters import MASK, Parameters
 
@@ -23,7 +20,6 @@ _METHOD_NAMES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
 
 
 def write_drafter(out: Path, parameters: Parameters, config: Mapping[str, Any], format: Format) -> None:
-    """The config goes last: without one, a folder is not a drafter."""
     start = parameters.start
     spec = parameters.spec
     weights = parameters.checkpoint()
@@ -34,18 +30,10 @@ def write_drafter(out: Path, parameters: Parameters, config: Mapping[str, Any], 
         if portable:  # other engines do not pick the rows from the target's head themselves
             tables["t2d"] = parameters.draft_places >= 0
             weights.setdefault(HEAD, parameters.head.rows(start.token_ids).cpu())
-    tensors = {name: _stored(tensor, format) for name, tensor in weights.items()} | tables
-    with replacing(out / WEIGHTS_FILE) as temporary:
-        save_file(tensors, temporary, {"format": "pt"} | ({} if portable else QUANTISED_MARK))
     if MASK in start.bases:
         with replacing(out / MASK_FILE) as temporary:
             torch.save({"mask_token_id": spec.mask_token, "embedding": start.bases[MASK][0]}, temporary)
-    write_json(out / "config.json", {**config, "dtype": str(format.dtype).removeprefix("torch.")})
-
-
-def _stored(tensor: Tensor, format: Format) -> Tensor:
-    in_groups = tensor.ndim == 2 and tensor.shape[1] % format.group_size == 0
-    return Weight.of(tensor).to(format if in_groups else format.unquantised).stored()
+    finished(save_drafter(out, weights | tables, config, format))
 
 
 def write_card(

@@ -16,15 +16,15 @@ from safetensors import SafetensorError
 from foredraft.core.config import flag
 from foredraft.core.errors import TrainingError
 from foredraft.core.files import remove_unfinished, replacing, write_json
+from foredraft.drafters.shelf import RUN_ID_FILE
 from foredraft.train import migration
 
 RUN_FORMAT_VERSION = 3
 
 _RECORD = "run.json"
-_ID_FILE = ".run-id"  # in the drafter's folder, so that a run never overwrites a drafter that is not its own
 _PIECES, _PIECE_BYTES = 512, 64  # of each file of weights
 _OWN_FILES = r"mask_embedding\.pt|(config|run)\.json|README\.md|\.run-id"
-_OWN_TENSORS = r"(model|start|progress|(replies|held-out)-\d+)\.safetensors"
+_OWN_TENSORS = r"(model|start|progress|(replies|held-out|passages)-\d+)\.safetensors"
 _UNFINISHED = re.compile(rf"\.({_OWN_FILES}|{_OWN_TENSORS})\.partial")
 
 
@@ -121,7 +121,7 @@ class RunFolder:
         self._remove_litter()
 
     def _mark(self, id: str) -> None:
-        with replacing(self.out / _ID_FILE) as temporary:
+        with replacing(self.out / RUN_ID_FILE) as temporary:
             temporary.write_text(f"{id}\n", encoding="utf-8")
 
     def _remove_litter(self) -> None:
@@ -151,7 +151,7 @@ class RunFolder:
     def _checked_record(self) -> dict[str, Any]:
         """Refuses folders that hold anything but this run and its drafter."""
         record = self._read(self.state)
-        id_path = self.out / _ID_FILE
+        id_path = self.out / RUN_ID_FILE
         self._check_nothing_else_is_home(record)
         if record.get("format_version") == migration.OLD_VERSION:
             return record

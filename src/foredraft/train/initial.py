@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from foredraft.adapt.samples import Sample
 from foredraft.drafters.dflash.spec import DFlashSpec
+from foredraft.drafters.vocabulary import EMBEDDING
 from foredraft.target.decoder import Target
+from foredraft.target.spec import HEAD
 from foredraft.train.examples import tokens_by_frequency
-from foredraft.train.parameters import INPUT_TABLES, OUTPUT_TABLES, Start
+from foredraft.train.parameters import INPUT_TABLES, OUTPUT_TABLES, OWN_TABLES, Start
 from foredraft.train.recipe import Recipe
-from foredraft.train.samples import Sample
 
 _SAMPLES_FOR_STATISTICS = 64
 _HEAD_NORM_GAIN = 1.5  # normed queries and keys bound the attention scores, and at 1 too tightly to single out a token
@@ -24,18 +26,29 @@ def begin(
     samples: Sequence[Sample],
     bases: dict[str, Tensor],
     token_ids: Tensor | None,
+    *,
+    is_fitted: bool = False,
 ) -> tuple[Start, dict[str, Tensor]]:
     """`bases` and `token_ids` are those of the drafter to go on from, if there is one."""
     ranked = tokens_by_frequency(samples, spec.vocab_size)
     token_ids = ranked[: spec.draft_vocab_size].sort().values if token_ids is None else token_ids
-    common_ids = ranked[torch.isin(ranked, token_ids)][: recipe.num_common_tokens]
+    is_candidate = torch.isin(ranked, token_ids)
+    if is_fitted:  # the mask's embedding must stay as the layers learn with it
+        is_candidate &= ranked != spec.mask_token
+    common_ids = ranked[is_candidate][: recipe.num_common_tokens]
     some = samples[:_SAMPLES_FOR_STATISTICS]
     # Replies only: a sequence's first token has states that are orders of magnitude above the rest.
     states = torch.cat([sample.read_states(slice(sample.num_prompt_tokens, None)) for sample in some]).float()
-    embeddings = target.embedding.rows(torch.cat([s.tokens[s.num_prompt_tokens :] for s in some]).tolist()).cpu()
+    tokens = torch.cat([sample.tokens[sample.num_prompt_tokens :] for sample in some])
+    embeddings = bases[EMBEDDING][tokens].float() if is_fitted else target.embedding.rows(tokens.tolist()).cpu()
     scales = _scales(spec, states, embeddings)
     scales["norm.weight"] *= target.stack.logit_scale  # it reads the target's head without that factor
     values = _random_values(spec, len(common_ids))
+    if is_fitted:  # it reads a head of its own
+        scales["norm.weight"] = bases["norm.weight"].abs().median()
+        size = embeddings.square().mean().sqrt()
+        scales |= {EMBEDDING: recipe.embedding_share * size, HEAD: recipe.head_share * size}
+        values |= {f"{name}.own": torch.zeros(len(common_ids), spec.stack.hidden_size) for name in OWN_TABLES}
     if bases:
         for name, tensor in values.items():
             if name.removesuffix(".map").removesuffix(".own") in bases:

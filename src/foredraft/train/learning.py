@@ -10,16 +10,16 @@ from pathlib import Path
 
 from torch import Tensor
 
+from foredraft.adapt.samples import Sample, load_groups, save_groups
 from foredraft.core.errors import TrainingError
 from foredraft.train import blending, evaluation, examples, objective
 from foredraft.train.optimizer import Soap
 from foredraft.train.parameters import Parameters
 from foredraft.train.recipe import Recipe
-from foredraft.train.samples import Sample, load_groups, save_groups
 
 _log = logging.getLogger(__name__)
 
-_CHECKPOINT_SECONDS = 120
+_CHECKPOINT_SECONDS = 60
 _WARM_UP_STEPS = 4
 _DECAY_SHARE = 0.8  # of the time, at its end, over which the rates fall to zero
 _MEASUREMENTS = 8

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from foredraft.adapt.fitting import FUSION
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import PREDECESSORS, SUCCESSORS
 from foredraft.drafters.dspark import MARKOV_IN, MARKOV_OUT
@@ -17,8 +18,8 @@ from foredraft.target.spec import HEAD
 from foredraft.train.arithmetic import TrainingOps
 
 INPUT_TABLES, OUTPUT_TABLES = (MARKOV_IN, PREDECESSORS), (MARKOV_OUT, SUCCESSORS)
+OWN_TABLES = (EMBEDDING, HEAD)
 MASK = "mask_embedding"
-FUSION = "fc.weight"
 
 _TOKENS_AT_ONCE = 4096
 
@@ -70,7 +71,7 @@ class Parameters:
         self.start = start
         self.window = spec.stack.cache_shape(Format.FP32).window
         self.values = {name: tensor.to(ops.device).requires_grad_() for name, tensor in values.items()}
-        self._bases = {name: tensor.to(ops.device) for name, tensor in start.bases.items()}
+        self._bases = {name: base.to(ops.device) for name, base in start.bases.items() if name not in OWN_TABLES}
         self._scales = {name: tensor.to(ops.device) for name, tensor in start.scales.items()}
         # A few channels dwarf the rest, and a rounded product would lose those. So the scale goes on the features.
         self.feature_scales = self._scales.pop(FUSION)
@@ -105,20 +106,32 @@ class Parameters:
             tensors[name] = tensor if base is None else tensor + base
         return tensors
 
+    def rows(self, name: str, ids: Tensor) -> Tensor:
+        """Of the embedding or the head. A fitted drafter's are guesses, so it learns those of the common tokens."""
+        frozen = (self.embedding if name == EMBEDDING else self.head).rows(ids)
+        return frozen + self._own_rows(name, ids) * self._scales[name] if f"{name}.own" in self.values else frozen
+
     @torch.no_grad()
     def checkpoint(self) -> dict[str, Tensor]:
         output_ids = self.start.token_ids if MARKOV_OUT in self.spec.tensor_shapes() else None
         all_ids = torch.arange(self.spec.vocab_size)
         tensors = self.tensors(all_ids, all_ids if output_ids is None else output_ids)
         tensors[FUSION] = tensors[FUSION] * self.feature_scales
-        own = {name: self.start.bases[name] for name in (EMBEDDING, HEAD) if name in self.start.bases}
+        own = {name: self.start.bases[name] for name in OWN_TABLES if name in self.start.bases}
+        common = self.start.common_ids
+        for name, places in ((EMBEDDING, common), (HEAD, self.draft_places[common])):
+            if f"{name}.own" in self.values:
+                change = self._own_rows(name, common) * self._scales[name]
+                own[name] = own[name].index_add(0, places, change.to("cpu", own[name].dtype))
         return {name: tensor.detach().cpu() for name, tensor in tensors.items()} | own
 
     def _table(self, name: str, ids: Tensor) -> Tensor:
         embedded = (self.embedding if name in INPUT_TABLES else self.head).standardised(ids)
+        return self._own_rows(name, ids) + self.ops.multiply(embedded, self.values[f"{name}.map"]).float()
+
+    def _own_rows(self, name: str, ids: Tensor) -> Tensor:
         places = self._common_places[ids].to(self.ops.device)
-        own = self.values[f"{name}.own"].index_select(0, places.clamp(min=0)) * (places >= 0)[:, None]
-        return own + self.ops.multiply(embedded, self.values[f"{name}.map"]).float()
+        return self.values[f"{name}.own"].index_select(0, places.clamp(min=0)) * (places >= 0)[:, None]
 
 
 def places_of(ids: Tensor, vocab_size: int) -> Tensor:

@@ -8,8 +8,8 @@ from foredraft.core.config import DRAFTER_KEYWORDS, flag
 
 
 def target_keys(model: str) -> dict[str, str]:
-    """A hub id, which anyone can load, or else only the last name of the model's folder."""
-    if _is_folder(model):
+    """A hub id, which anyone can load, or else only the last name of the model's folder or file."""
+    if _is_local(model):
         return {"target_folder": os.path.basename(os.path.abspath(model))}
     return {"target": model}
 
@@ -32,12 +32,16 @@ def _shown(name: str, value: str) -> str:
             return "FILE"
         case "chat_template_kwargs":
             return "JSON"
-        case "model" if _is_folder(value):
+        case "model" if _is_local(value):
             return "MODEL"
-        case "init" if value not in DRAFTER_KEYWORDS and (_is_folder(value) or value.count("/") != 1):
+        case "lora" if _is_local(value):
+            return "ADAPTER"
+        case "init" if value not in DRAFTER_KEYWORDS and (_is_local(value) or value.count("/") != 1):
             return "DRAFTER"
     return value
 
 
-def _is_folder(name: str) -> bool:
-    return os.path.isdir(os.path.expanduser(name))
+def _is_local(name: str) -> bool:
+    """A folder of GGUF files may have a tag behind it."""
+    path = os.path.expanduser(name)
+    return os.path.exists(path) or os.path.isdir(path.rpartition(":")[0])

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Recipe:
     reply_share: float = 0.45  # of the time; the rest is for learning
+    reading_share: float = 0.45  # the most for the passages that a start is fitted on, which stand in for replies
+    least_writing_share: float = 0.35  # of the replies' share, however long the passages took
     max_reply_tokens: int = 256
     max_length: int = 2304  # of prompt and reply
     repeat_temperature: float = 0.7  # for a prompt's second and later replies; its first is greedy
@@ -33,10 +35,15 @@ class Recipe:
     vector_rate: float = 1e-2
     table_rate: float = 2e-2
     weight_decay: float = 0.3
+    embedding_share: float = 1.0  # of the table rate, in units of a row's size, for a fitted drafter's own embedding
+    head_share: float = 0.2  # and for its head
 
     @property
     def max_draft_tokens(self) -> int:
         return self.blocks_per_batch[0][0]
+
+    def writing_seconds(self, work: float, reading_seconds: float) -> float:
+        return max(self.reply_share * work - reading_seconds, self.least_writing_share * self.reply_share * work)
 
     def batches_per_step(self, learning_seconds: float) -> int:
         return max(1, round((max(0, learning_seconds) / self.seconds_for_one_batch) ** 0.5))

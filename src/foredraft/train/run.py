@@ -3,15 +3,20 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from foredraft.adapt.fitting import mask_token_for
+from foredraft.adapt.reading import Reading, most_stored_tokens
+from foredraft.adapt.samples import load_groups, read_note, save_groups
 from foredraft.core.config import DRAFTER_KEYWORDS, EngineConfig, lasting
 from foredraft.core.errors import InsufficientMemoryError, OptionError
 from foredraft.drafters.selection import Selected
+from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import load_target
 from foredraft.layers.precision import PRECISIONS
-from foredraft.train import budget, evaluation, export, initial
+from foredraft.train import budget, calibrating, evaluation, export, initial
 from foredraft.train.ancestor import Ancestor
 from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design
@@ -22,7 +27,6 @@ from foredraft.train.prompt_pool import PromptPool
 from foredraft.train.provenance import public_command
 from foredraft.train.recipe import Recipe
 from foredraft.train.replies import ReplyWriter
-from foredraft.train.samples import load_groups, read_note, save_groups
 from foredraft.train.speed import measure_speeds
 from foredraft.train.turns import Report, Turns
 
@@ -31,7 +35,7 @@ from foredraft.train.turns import Report, Turns
 class Job:
     out: Path
     method: str | None = None  # the recipe's, or that of `init`
-    init: str | None = None
+    init: str | None = None  # a drafter, or "auto"
     raw: bool = False
     format: str = "z-lab"
     precision: str = "bf16"
@@ -44,9 +48,9 @@ class Job:
 class Run:
     def __init__(self, config: EngineConfig, pool: PromptPool, job: Job) -> None:
         """Loads the target and refuses what it can, but writes nothing."""
-        self._job = job
-        self._pool = pool
         self._folder = RunFolder(job.out, job.run_folder)
+        self._job = job = replace(job, init=_init(job, self._folder.record))
+        self._pool = pool
         self.home = self._folder.home
         self.templating = _templating(config, self._folder.record)
         init = job.init and lasting(job.init, DRAFTER_KEYWORDS)
@@ -55,11 +59,15 @@ class Run:
 
         inherited = None if self._folder.start_path.exists() else job.init  # a resumed run has taken all it needs
         templating = {name: value for name, value in self.templating.items() if value}
-        loaded, selection = load_target(replace(config, drafter=inherited or "none", **templating))
+        named = "none" if inherited in (None, "bundled") else inherited
+        loaded, selection = load_target(replace(config, drafter=named, **templating))
         self._folder.tie_to_weights(loaded.target.files)
         self._loaded = budget.sized_for_replies(loaded, job.recipe)
 
-        self._ancestor = self._load_ancestor(selection) if inherited else None
+        if inherited == "bundled":
+            selection = calibrating.bundled_as_it_is(loaded)
+        self._is_to_fit = inherited == "bundled" and not selection
+        self._ancestor = self._load_ancestor(selection) if selection else None
         self._design = self._choose_design()
         self._spec = self._design.spec(loaded.target.spec)
         self._config = self._design.config(job.format, loaded.target.spec)
@@ -67,8 +75,10 @@ class Run:
         self._writer = ReplyWriter(self._loaded, self._design.taps, pool, job.recipe, raw=job.raw)
         self.ops = TrainingOps.fastest(loaded.target.ops, budget.learning_device(self._spec, config.backend))
         token_bytes = self._writer.token_bytes
-        self.disk_bytes = budget.disk_bytes(job.max_disk_bytes, self._spec, token_bytes, self._folder.state)
-        self._room = self.disk_bytes - budget.fixed_disk_bytes(self._spec)  # for replies
+        self._is_fitted = job.init == "bundled" and self._design.is_fitted
+        fixed_bytes = budget.fixed_disk_bytes(self._spec) + self._is_fitted * most_stored_tokens(loaded) * token_bytes
+        self.disk_bytes = budget.disk_bytes(job.max_disk_bytes, fixed_bytes, token_bytes, self._folder.state)
+        self._room = self.disk_bytes - fixed_bytes  # for replies
         self.memory_bytes = budget.memory_bytes(loaded, self._writer.engine, self._spec, token_bytes)
 
     def train(self, times: budget.Times, report: Report) -> list[str]:
@@ -77,8 +87,13 @@ class Run:
         dtype = PRECISIONS[job.precision]
         with self._folder.claimed():
             self._writer.open(self._folder.state, self._room)
-            turns = Turns(self._writer, self._room, times, report)
-            learner = turns.take(self._learner, job.recipe.reply_share, has_learner=self._folder.start_path.exists())
+            reading = self._reading
+            if self._is_to_fit:
+                rows = self._writer.engine.limits.max_rows
+                calibrating.read(reading, rows, job.recipe.reading_share * times.work, times.work, report)
+            turns = Turns(self._writer, reading, self._room, times, report)
+            writing = job.recipe.writing_seconds(times.work, reading.seconds)
+            learner = turns.take(self._learner, writing, has_learner=self._folder.start_path.exists())
             report(1, "Measuring on held-out replies")
             learner.blend()
             record = self._record(learner, times.measuring)
@@ -91,6 +106,15 @@ class Run:
             results.append(self._race(times.racing))
             export.write_card(job.out, self._design.method, self._config, dtype, command, results)
             return results
+
+    def remember(self) -> None:
+        """Have `--drafter auto` find the exported drafter for this model. It raises `OSError`."""
+        Shelf.of(self._loaded.target, self._loaded.tokenizer).remember(self._job.out)
+
+    @cached_property
+    def _reading(self) -> Reading:
+        """It has no passages unless the run starts from a fit."""
+        return Reading(self._loaded, self._design.taps, self._folder.state)
 
     def _load_ancestor(self, selection: list[Selected]) -> Ancestor:
         ancestor = Ancestor.load(selection, self._loaded)
@@ -105,10 +129,12 @@ class Run:
             design = Design(**json.loads(read_note(self._folder.start_path)))
         elif self._ancestor:
             design = self._ancestor.design
+        elif self._is_to_fit:
+            design = calibrating.fitted_design(self._loaded)
         else:
-            design = Design.new(
-                job.method or job.recipe.method, self._loaded.target.spec, job.recipe, self._mask_token()
-            )
+            target = self._loaded.target.spec
+            mask_token = mask_token_for(target, self._loaded.tokenizer)
+            design = Design.new(job.method or job.recipe.method, target, job.recipe, mask_token)
         if job.method not in (None, design.method):
             holder = job.out if is_resumed else job.init
             raise OptionError(f"{holder} holds a {design.method} drafter, not {job.method}; leave --method out")
@@ -131,29 +157,36 @@ class Run:
     def _learner(self) -> Learner:
         target = self._loaded.target
         path = self._folder.start_path
-        ancestor = self._ancestor
         if not path.exists():
             self._folder.progress_path.unlink(missing_ok=True)  # it means nothing without its start
+            replies = self._writer.learned.samples
+            ancestor = self._ancestor
+            if self._is_to_fit:
+                ancestor = calibrating.fitted_ancestor(self._loaded, self._design, self._reading, replies)
             inherited = (ancestor.tensors, ancestor.token_ids) if ancestor else ({}, None)
+            samples = [*replies, *self._reading.store.samples]
             start, values = initial.begin(
-                target, self._spec, self._job.recipe, self._writer.learned.samples, *inherited
+                target, self._spec, self._job.recipe, samples, *inherited, is_fitted=self._design.is_fitted
             )
             ids = {"token_ids": start.token_ids, "common_ids": start.common_ids}
             groups = {"bases": start.bases, "scales": start.scales, "ids": ids, "values": values}
             save_groups(path, groups, json.dumps(asdict(self._design)))
             self._ancestor = None
+            del ancestor, inherited, start, groups
         groups, _ = load_groups(path)
         start = Start(groups["bases"], groups["scales"], **groups["ids"])
         parameters = Parameters(target, self._spec, self.ops, start, groups["values"])
         recipe = self._job.recipe.for_blocks_of(self._spec.trained_tokens)
-        return Learner(parameters, recipe, self._folder.progress_path, blend_with=path if self._job.init else None)
+        has_much_to_forget = self._job.init and not self._is_fitted
+        return Learner(parameters, recipe, self._folder.progress_path, blend_with=path if has_much_to_forget else None)
 
     def _record(self, learner: Learner, seconds: float) -> dict[str, Any]:
         counts = self._writer.counts
         progress = learner.progress
         accepted = evaluation.measure(learner.parameters, self._writer.held_out.samples, learner.draft_tokens, seconds)
         return {
-            "minutes": round((counts["seconds"] + progress.seconds) / 60, 1),
+            "minutes": round((self._reading.seconds + counts["seconds"] + progress.seconds) / 60, 1),
+            "passages": self._reading.num_read,
             "replies": counts["replies"],
             "reply_tokens": counts["reply_tokens"],
             "steps": progress.steps,
@@ -164,12 +197,14 @@ class Run:
             "held_out_accept_length_by_context": {f"<{n}": round(each, 3) for n, each in accepted.by_context.items()},
         }
 
-    def _mask_token(self) -> int:
-        """The last special token that does not end a reply. Those of a chat template come first."""
-        tokenizer = self._loaded.tokenizer
-        vocab_size = self._loaded.target.spec.vocab_size
-        unused = set(tokenizer.special_tokens.values()) - tokenizer.end_tokens
-        return max((token for token in unused if token < vocab_size), default=vocab_size - 1)
+
+def _init(job: Job, record: Mapping[str, Any]) -> str | None:
+    """`auto` is what the run began with; for a new one, the bundled drafter if it is of the method and the format."""
+    if job.init != "auto":
+        return job.init
+    if record:
+        return record.get("init")
+    return "bundled" if job.method in (None, "dspark") and job.format == "z-lab" else None
 
 
 def _templating(config: EngineConfig, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,6 +218,8 @@ def _templating(config: EngineConfig, record: Mapping[str, Any]) -> dict[str, An
 
 def _describe(record: dict[str, Any]) -> list[str]:
     lines = ["Learned from {reply_tokens:,} tokens of {replies:,} replies, in {steps:,} steps.".format_map(record)]
+    if record["passages"]:
+        lines.insert(0, f"Fitted the bundled drafter on {record['passages']} passages, and went on from it.")
     if record["kept_share"] < 1:
         lines.append(f"Kept {record['kept_share']:.0%} of the change from --init, which did best on held-out replies.")
     if accepted := record["held_out_accept_length"]:

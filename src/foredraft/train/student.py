@@ -10,10 +10,12 @@ from torch.nn import functional
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash2 import DFlash2Blocks, DFlash2Spec, Selector
 from foredraft.drafters.dspark import DSparkSpec, MarkovHead
+from foredraft.drafters.vocabulary import EMBEDDING
 from foredraft.layers.loader import Loader, Tensors
 from foredraft.layers.precision import Precision
 from foredraft.ops.device import put
 from foredraft.ops.formats import Format
+from foredraft.target.spec import HEAD
 from foredraft.train.blocks import BlockAttention
 from foredraft.train.examples import Example, Slots
 from foredraft.train.parameters import Parameters
@@ -41,7 +43,7 @@ def guess(parameters: Parameters, examples: Sequence[Example], slots: Slots, col
     ops = parameters.ops
     load = Loader(ops, Tensors(parameters.tensors(slots.previous, columns)), Precision(Format.FP32))
     hidden = _hidden(parameters, load, examples, slots)
-    logits = spec.scaled(ops.multiply(hidden, parameters.head.rows(columns)))
+    logits = spec.scaled(ops.multiply(hidden, parameters.rows(HEAD, columns)))
     in_order = range(len(hidden))  # the tables of previous tokens have a row for each slot
     if isinstance(spec, DFlash2Spec):
         selector = Selector(spec, load)
@@ -75,7 +77,7 @@ def _hidden(parameters: Parameters, load: Loader, examples: Sequence[Example], s
     sizes = torch.cat([torch.full_like(e.anchors, spec.block_rows(e.draft_tokens)) for e in examples])
     starts = sizes.cumsum(0) - sizes
     embedded = parameters.mask.repeat(int(sizes.sum()), 1)
-    embedded[starts.to(ops.device)] = parameters.embedding.rows(slots.previous[: len(sizes)]).float()
+    embedded[starts.to(ops.device)] = parameters.rows(EMBEDDING, slots.previous[: len(sizes)]).float()
     blocks = DFlash2Blocks(spec, load) if isinstance(spec, DFlash2Spec) else DFlashBlocks(spec, load)
     hidden = blocks(embedded * spec.embedding_scale, attention, put(places_in_blocks(sizes.tolist()), ops.device))
     return hidden.index_select(0, (starts[slots.blocks] + slots.depths + spec.block_rows(0)).to(ops.device))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from foredraft.adapt.reading import Reading
 from foredraft.core.errors import TrainingError
 from foredraft.train.budget import Times
 from foredraft.train.learning import Learner
@@ -17,8 +18,8 @@ Report = Callable[[float, str], None]
 class Timetable:
     """Deals a run's seconds of work to writing and learning. All count over the run's resumptions."""
 
-    def __init__(self, work: float, reply_share: float, spent: float) -> None:
-        self.writing = reply_share * work
+    def __init__(self, work: float, writing: float, spent: float) -> None:
+        self.writing = writing
         self._work = work
         self._began_at = time.monotonic() - spent
 
@@ -29,15 +30,16 @@ class Timetable:
 
 
 class Turns:
-    def __init__(self, writer: ReplyWriter, room: int, times: Times, report: Report) -> None:
-        """`room` is the bytes that the stored replies may take."""
+    def __init__(self, writer: ReplyWriter, reading: Reading, room: int, times: Times, report: Report) -> None:
+        """`room` is the bytes that the stored replies may take. The passages that were read are learned from too."""
         self._writer = writer
+        self._reading = reading
         self._room = room
         self._times = times
         self._report = report
         self._learner: Learner | None = None
 
-    def take(self, open_learner: Callable[[], Learner], reply_share: float, *, has_learner: bool) -> Learner:
+    def take(self, open_learner: Callable[[], Learner], writing_seconds: float, *, has_learner: bool) -> Learner:
         """Spend the time. A run's first learner is made from replies, so it is opened only once there are some."""
         opened_at = time.monotonic()
         learner = self._learner = open_learner() if has_learner else None
@@ -45,7 +47,7 @@ class Turns:
             return learner
         self._require_time_to_learn()
         spent = self._written + self._learned + time.monotonic() - opened_at
-        timetable = Timetable(self._times.work, reply_share, spent)
+        timetable = Timetable(self._times.work - self._reading.seconds, writing_seconds, spent)
         # A run that resumes while it first fills its room goes on with that, or it would overfit the replies it has.
         is_filling = self._free_bytes > self._room * _ROUND_SHARE and self._written < timetable.writing
         if not learner or not self._writer.learned.samples or is_filling:
@@ -88,7 +90,7 @@ class Turns:
         """Until learning has had that share of its time, which is the share that writing has had of its own."""
         total = timetable.learning(self._written, self._learned)
         learner.learn(
-            self._writer.learned.samples,
+            [*self._reading.store.samples, *self._writer.learned.samples],
             self._writer.held_out.samples,
             until=share * total,
             total=total,
@@ -100,7 +102,8 @@ class Turns:
         self._tell(f"Writing replies: {self._writer.counts['replies']:,}")
 
     def _tell(self, activity: str) -> None:
-        self._report(min(1, (self._written + self._learned) / self._times.work), activity)
+        spent = self._reading.seconds + self._written + self._learned
+        self._report(min(1, spent / self._times.work), activity)
 
 
 def _activity(learner: Learner) -> str:
