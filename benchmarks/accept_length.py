@@ -1,58 +1,147 @@
-"""Accept lengths of drafters, each alone, replayed on the same greedy replies. docs/training.md has the figures.
+"""Accept lengths of drafters, replayed on the same greedy replies. docs/training.md has the figures.
 
-python -m benchmarks.accept_length --prompts FILE [FILE ...] [--drafters bundled ngram]
+python -m benchmarks.accept_length --prompts FILE [FILE ...] [--drafters bundled ngram bundled+table] [--rows 8]
 """
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
+import numpy as np
+import torch
+
+from foredraft.adapt.fitting import taps_for
 from foredraft.bench.prompt_sets import prompt_sets
-from foredraft.checkpoints.checkpoint import Checkpoint
+from foredraft.cache.model import ModelCache
+from foredraft.checkpoints.lora.opening import open_target
+from foredraft.core.batch import Batch, Draft, Span, chain_parents, pages_for
+from foredraft.core.cache_entries import digest
 from foredraft.core.config import DEFAULT_MODEL, EngineConfig
 from foredraft.core.positions import TEXT_ONLY
-from foredraft.drafters.protocol import Drafter
+from foredraft.drafters.protocol import Drafter, DraftQuery, Learner, Lesson
 from foredraft.drafters.selection import select_drafters
+from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import Loaded, load_target
+from foredraft.engine.planning.candidates import merge
+from foredraft.engine.planning.trust import Trust
 from foredraft.engine.prompts import encode_prompts
-from foredraft.engine.replay import Transcriber, Transcript, replay
+from foredraft.engine.replay import GREEDY, Transcriber, Transcript, replay
+from foredraft.prompts import Prompt
+from foredraft.sampling.draw import Rules
+from foredraft.sampling.sampler import Sampler
+from foredraft.sampling.verify import Walk
+
+_LEAST_CHANCE = 0.01
 
 
-def load_drafter(loaded: Loaded, name: str, draft_tokens: int) -> Drafter:
-    config = replace(loaded.config, drafter=name, draft_tokens=draft_tokens)
-    return loaded.with_drafters(select_drafters(config, Checkpoint(config.model), loaded.target.spec)).drafters[0]
+def load_drafters(loaded: Loaded, names: str) -> Sequence[Drafter]:
+    config = replace(loaded.config, drafter=names.split("+"))
+    shelf = Shelf.of(loaded.target, loaded.tokenizer) if names == "auto" else None
+    selection = select_drafters(config, open_target(config), loaded.target.spec, shelf=shelf)
+    return loaded.with_drafters(selection, check_fit=names == "auto").drafters
 
 
-def report(loaded: Loaded, transcripts: Sequence[Transcript], drafters: dict[str, Drafter], draft_tokens: int) -> None:
-    kept = [transcript for transcript in transcripts if not transcript.looped]
-    print(f"  {len(transcripts) - len(kept)} of {len(transcripts)} replies looped, and are left out", flush=True)
-    if kept:
-        for name, drafter in drafters.items():
-            print(f"  {name}: {replay(loaded.target, kept, drafter, draft_tokens).tokens_per_step:.3f}", flush=True)
+def record(
+    loaded: Loaded, prompts: Sequence[Prompt], taps: Sequence[int], max_tokens: int, folder: Path | None
+) -> list[Transcript]:
+    transcriber = Transcriber(loaded.target, loaded.tokenizer, loaded.limits(), taps)
+    encoded = encode_prompts(transcriber.engine, prompts)
+    if any(prompt.see() is not TEXT_ONLY for prompt in encoded):
+        raise SystemExit("a prompt holds an image, and a replay is for text alone")
+    tokens = [prompt.tokens for prompt in encoded]
+    texts = [prompt.messages for prompt in prompts]  # not the tokens, as a template may write the date
+    config = loaded.config
+    path = folder and folder / f"{digest([config.model, config.weights, config.reasoning, texts, taps, max_tokens])}.pt"
+    if path and path.exists():
+        return [Transcript(**fields) for fields in torch.load(path, weights_only=True)]
+    transcripts = transcriber.answer(tokens, max_tokens)
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save([{k: v for k, v in asdict(each).items() if k != "timeline"} for each in transcripts], path)
+    return transcripts
+
+
+def teach(drafters: Sequence[Drafter], committed: Sequence[int], gained: list[int]) -> None:
+    """A replay has no logits, so a table learns less here than it does in the engine."""
+    walk = Walk(Rules(GREEDY, 0), committed, Draft.chain(gained[:-1]), 0, False)
+    walk.nodes += range(len(gained) - 1)
+    walk.tokens += gained
+    for drafter in drafters:
+        if isinstance(drafter, Learner):
+            drafter.learn([Lesson(b"", walk)], np.empty((0, 0), np.float32))
+
+
+def replay_trees(loaded: Loaded, transcripts: Sequence[Transcript], drafters: Sequence[Drafter], rows: int) -> float:
+    """As the planner would draft if a pass always had that many rows: the anchor, and the likeliest nodes."""
+    ops = loaded.target.ops
+    sampler = Sampler(ops, loaded.target.spec.vocab_size, coupled=True)
+    pages = list(range(pages_for(max(len(each.tokens) for each in transcripts) + rows)))
+    caches = [ModelCache(ops, drafter.cache_shape, len(pages), 1) for drafter in drafters]
+    trust = Trust()
+    num_tokens = num_steps = 0
+    for id, transcript in enumerate(transcripts):
+        tokens = transcript.tokens
+        num_read = 0
+        anchor = transcript.num_prompt_tokens
+        while anchor < len(tokens) - 1:
+            span = Span(id, tokens[num_read:anchor], chain_parents(anchor - num_read), num_read, pages)
+            drafts = []
+            for drafter, cache in zip(drafters, caches, strict=True):
+                states = transcript.states[num_read:anchor, [transcript.taps.index(tap) for tap in drafter.taps]]
+                drafter.observe(Batch.of([span]), states.flatten(1).to(ops.device) if drafter.taps else None, cache)
+                depth = min(drafter.max_depth, rows - 1)
+                query = DraftQuery(id, tokens[: anchor + 1], pages, depth, Rules(GREEDY, 0), least_chance=_LEAST_CHANCE)
+                drafts += drafter.propose([query], cache, sampler)
+            root = merge(drafts)
+            verified = sorted(trust.rate(root, 0, _LEAST_CHANCE), key=lambda node: -node.chance)[: rows - 1]
+            gain = 1
+            node = root
+            while anchor + gain < len(tokens) - 1 and (node := node.children.get(tokens[anchor + gain])) in verified:
+                gain += 1
+            gained = tokens[anchor + 1 : anchor + 1 + gain]
+            trust.learn(root, gained)
+            teach(drafters, tokens[: anchor + 1], gained)
+            num_read = anchor
+            anchor += gain
+            num_tokens += gain
+            num_steps += 1
+        for drafter in drafters:
+            drafter.release(id)
+    return num_tokens / num_steps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--weights", default="auto")
+    parser.add_argument("--reasoning", default="auto")
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--prompts", nargs="+", required=True, help="files, or built-in sets")
-    parser.add_argument("--drafters", nargs="+", default=["bundled", "ngram"])
-    parser.add_argument("--draft-tokens", type=int, default=7)
+    parser.add_argument("--drafters", nargs="+", default=["bundled", "ngram"], help="a + merges trees")
+    parser.add_argument("--draft-tokens", type=int, default=7, help="of a chain, from the first drafter alone")
+    parser.add_argument("--rows", type=int, help="of a pass that verifies a tree, in the chain's place")
     parser.add_argument("--limit", type=int, default=32, help="prompts of each file")
     parser.add_argument("--max-tokens", type=int, default=192)
+    parser.add_argument("--replies", type=Path, help="a folder that keeps the replies for the next time")
     args = parser.parse_args()
 
     sets = prompt_sets(args.prompts, args.limit)
-    loaded, _ = load_target(EngineConfig(model=args.model, drafter="none"))
-    drafters = {name: load_drafter(loaded, name, args.draft_tokens) for name in args.drafters}
-    taps = [tap for drafter in drafters.values() for tap in drafter.taps]
-    transcriber = Transcriber(loaded.target, loaded.tokenizer, loaded.limits(), taps)
+    config = EngineConfig(args.model, "none", weights=args.weights, reasoning=args.reasoning, threads=args.threads)
+    loaded, _ = load_target(config)
+    named = {names: load_drafters(loaded, names) for names in args.drafters}
+    taps = {tap for drafters in named.values() for drafter in drafters for tap in drafter.taps}
+    taps.update(taps_for(loaded.target.spec))  # so that the replies serve a drafter that is made later
     for name, prompts in sets:
-        print(name, flush=True)
-        encoded = encode_prompts(transcriber.engine, prompts)
-        if any(prompt.see() is not TEXT_ONLY for prompt in encoded):
-            raise SystemExit(f"{name} holds an image, and a replay is for text alone")
-        transcripts = transcriber.answer([prompt.tokens for prompt in encoded], args.max_tokens)
-        report(loaded, transcripts, drafters, args.draft_tokens)
+        transcripts = record(loaded, prompts, sorted(taps), args.max_tokens, args.replies)
+        kept = [transcript for transcript in transcripts if not transcript.looped]
+        print(f"{name}\n  {len(transcripts) - len(kept)} of {len(transcripts)} replies looped, and are left out")
+        for names, drafters in named.items() if kept else ():
+            if args.rows:
+                accept_length = replay_trees(loaded, kept, drafters, args.rows)
+            else:
+                accept_length = replay(loaded.target, kept, drafters[0], args.draft_tokens).tokens_per_step
+            print(f"  {names}: {accept_length:.3f}", flush=True)
 
 
 if __name__ == "__main__":
