@@ -3,20 +3,24 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from foredraft.cli import terminal
-from foredraft.cli.options import CachingOptions, ModelArgument, SamplingOptions
+from foredraft.cli.idle import IdleOptions, meanwhile
+from foredraft.cli.options import ModelArgument, SamplingOptions
 from foredraft.core.errors import PromptError
+from foredraft.core.imports import importing_engine
+
+if TYPE_CHECKING:
+    from foredraft.adapt.idle import IdleWork
 
 
 def chat(
-    options: CachingOptions,
+    options: IdleOptions,
     sampling: SamplingOptions,
     name: ModelArgument = None,
     image: Annotated[list[Path] | None, Option(help="An image to go with the first message. Repeatable.")] = None,
@@ -31,11 +35,15 @@ def chat(
     history: list[Mapping[str, object]] = []
     refused = False
     with terminal.loading():
-        from foredraft.llm import LLM
+        with importing_engine(config.model):
+            from foredraft.adapt.idle import IdleWork
+            from foredraft.engine.loading import load
+            from foredraft.llm import LLM
 
-        llm = LLM(**asdict(config))
-    with llm:
-        for line in _lines():
+        news: list[str] = []
+        idle = IdleWork(load(config), 1, news.append)
+    with LLM._around(idle.engine) as llm:
+        for line in _awaited(_lines(), idle, news):
             command, argument = [*line.split(maxsplit=1), ""][:2]
             if line.strip() == "/reset":
                 history, images = [], []
@@ -69,6 +77,19 @@ def chat(
         terminal.report_error("no message was answered after the image, so the model never saw it")
     if (refused or images) and not _interactive():  # a script cannot see the message
         raise typer.Exit(2)
+
+
+def _awaited(lines: Iterator[str], idle: "IdleWork", news: list[str]) -> Iterator[str]:
+    """The idle work's latest news is told once a line has come, since it would garble one that is being typed."""
+    while True:
+        with meanwhile(idle):
+            line = next(lines, None)
+        if news:
+            terminal.note(f"[{news[-1]}]")
+            news.clear()
+        if line is None:
+            return
+        yield line
 
 
 def _typed_path(text: str) -> Path:

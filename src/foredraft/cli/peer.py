@@ -70,6 +70,7 @@ def race_peer(
 def serve_arguments(config: EngineConfig) -> list[str]:
     """The flags that give our server this config, with no prefix cache."""
     options = asdict(replace(config, drafter=None, prefix_cache_bytes=0))
+    del options["idle_learning"], options["keep_learned"]  # switches, which a benchmark leaves off
     options["chat_template_kwargs"] = json.dumps(config.chat_template_kwargs) if config.chat_template_kwargs else None
     arguments = [f"{flag(option)}={value}" for option, value in options.items() if value is not None]
     return arguments + [f"--drafter={name}" for name in config.drafter_names]

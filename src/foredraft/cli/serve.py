@@ -8,7 +8,8 @@ import typer
 from typer import Option
 
 from foredraft.cli import terminal
-from foredraft.cli.options import CachingOptions, ModelArgument, ModelDefaultOptions
+from foredraft.cli.idle import IdleOptions
+from foredraft.cli.options import ModelArgument, ModelDefaultOptions
 from foredraft.core.errors import OptionError
 from foredraft.server.settings import ServerConfig
 
@@ -87,7 +88,7 @@ def _origins(given: str) -> list[str]:
 
 def serve(
     server: ServerOptions,
-    options: CachingOptions,
+    options: IdleOptions,
     sampling: ModelDefaultOptions,
     name: ModelArgument = None,
 ) -> None:

@@ -82,6 +82,7 @@ class EngineConfig:
     lora: Name | None = None
     keep_learned: bool = False
     mmproj: Name = "auto"
+    idle_learning: bool = False  # only the commands that wait for their user have idle time
 
     def __post_init__(self) -> None:
         _check_name("model", self.model)

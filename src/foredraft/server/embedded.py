@@ -27,7 +27,7 @@ def embedded_server(arguments: Sequence[str]) -> Iterator[Embedded]:
     """`arguments` are those of `foredraft serve`."""
     key, log = secrets.token_urlsafe(), list[str]()
     command = [sys.executable, "-P", "-m", "foredraft", "serve", "--port", "0", "--stop-with-stdin", *arguments]
-    environment = os.environ | {"FOREDRAFT_API_KEY": key}
+    environment = os.environ | {"FOREDRAFT_API_KEY": key, "FOREDRAFT_IDLE_LEARNING": "0"}  # it is there to be timed
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:

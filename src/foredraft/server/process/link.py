@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foredraft.core.errors import ForedraftError
@@ -160,7 +160,9 @@ class EngineLink:
             case Ready():
                 engine.ready = message
                 loaded = [each.ready for each in self._engines if each.ready]
-                if not self.ready and len(loaded) == len(self._engines):
+                if self.ready:  # the engine has taken a new drafter
+                    self.ready = replace(self.ready, drafter=message.drafter)
+                elif len(loaded) == len(self._engines):
                     self.ready, self.refusal = min(loaded, key=lambda each: each.max_model_len), None
                     on_ready()
             case (events, load):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from foredraft.adapt.idle import IdleWork
 from foredraft.core.errors import RankError
 from foredraft.core.positions import Timeline
 from foredraft.core.request import SamplingParams
@@ -49,7 +50,8 @@ class EngineLoop:
     def __init__(
         self, loaded: Loaded, cache_share: float, inbox: queue.SimpleQueue[Any], send: Callable[[object], None]
     ) -> None:
-        self._engine = engine = loaded.engine(cache_share)
+        self._idle = IdleWork(loaded, cache_share, _log.info)
+        self._engine = engine = self._idle.engine
         self._inbox = inbox
         self._send = send
         self._prepare = Preparer(engine)
@@ -62,12 +64,16 @@ class EngineLoop:
         self._submitting: dict[int, _Job] = {}
         self._choices: dict[int, tuple[int, int, Reply]] = {}  # by request id: its job, and its index there
         self._events: list[tuple[int, Event]] = []
+        self._describe()
+
+    def _describe(self) -> None:
+        engine = self._engine
         limits = engine.limits
-        send(
+        self._send(
             Ready(
                 max_model_len=limits.max_model_len,
                 max_num_seqs=limits.max_num_seqs,
-                drafter=loaded.drafter_name,
+                drafter=self._idle.drafter_name,
                 draft_tokens="auto" if limits.planned and engine.drafters else limits.draft_tokens,
                 sampling_defaults=engine.tokenizer.sampling_defaults,
                 family=engine.target.spec.architecture.model_type,
@@ -86,7 +92,7 @@ class EngineLoop:
     def _turn(self) -> None:
         self._report()
         if self._engine.scheduler.idle and not self._submitting:
-            self._handle(*self._inbox.get())
+            self._wait()
         for _ in range(self._inbox.qsize()):
             self._handle(*self._inbox.get())
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -98,6 +104,22 @@ class EngineLoop:
         if self._events:  # a prefill may take long, and a refusal or a stream's headers need not wait for it
             self._report()
         self._step()
+
+    def _wait(self) -> None:
+        """For a message. A task that is being prepared is as good as here, so no idle work begins beside one."""
+        if not (self._idle.is_done or self._preparing):
+            if self._idle.work(self._handle_within):
+                return
+            self._describe()
+        self._handle(*self._inbox.get())
+
+    def _handle_within(self, seconds: float) -> bool:
+        try:
+            message = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        self._handle(*message)
+        return True
 
     def _handle(self, id: int, message: Task | Future[Any] | RankError | None) -> None:
         if isinstance(message, RankError):

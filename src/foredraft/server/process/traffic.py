@@ -37,5 +37,5 @@ class Load:
 Event = Accepted | Output | ApiError | list[int] | str
 """The engine sends `Ready`, or why it could not load. Then, again and again, `([(job id, event), ...], Load)`.
 
-If a rank ends, it sends that error last.
+`Ready` comes again when its drafter has changed. If a rank ends, it sends that error last.
 """

@@ -1,0 +1,164 @@
+"""While an engine has no requests, the bundled drafter is fitted to its target, and then takes up its work."""
+
+import fcntl
+import logging
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from foredraft.adapt.fitting import fit, fitted_config
+from foredraft.adapt.pieces import Pieces
+from foredraft.adapt.reading import Reading
+from foredraft.adapt.saving import save_drafter
+from foredraft.adapt.source import is_source
+from foredraft.checkpoints.lora.opening import open_target
+from foredraft.core.errors import CheckpointError, ForedraftError, RankError, TrainingError
+from foredraft.core.memory import trim_heap
+from foredraft.drafters.dspark import DSparkSpec
+from foredraft.drafters.selection import Origin, select_drafters
+from foredraft.drafters.shelf import Shelf
+from foredraft.engine.loading import Loaded
+from foredraft.ops.device import HOST
+from foredraft.ops.formats import Format
+
+_log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 1.0  # before the first piece, so that a client's next request seldom meets one
+_SECONDS_BETWEEN_LOOKS = 30.0  # while another process fits for the same model
+_WEIGHTS_BY_ROWS = 2.5e10  # that a thread multiplies in about a fifth of a second
+_FEWEST_ROWS, _MOST_ROWS = 16, 256
+_NOTED_PERCENT = 20
+
+
+class IdleWork:
+    """It makes the engine, which needs room for the drafter that is to come. Nothing else is done before it idles."""
+
+    def __init__(self, loaded: Loaded, cache_share: float, tell: Callable[[str], None]) -> None:
+        """`tell` gets the progress. Under the ratio rule a seed's tokens depend on the drafter, so that one stays."""
+        self.drafter_name = loaded.drafter_name
+        self._loaded = loaded
+        self._tell = tell
+        self._pieces: Iterator[float | None] | None = None
+        if loaded.config.idle_learning and _is_makeshift(loaded) and loaded.config.verify == "coupled":
+            self._config = fitted_config(loaded)
+            self._spec = DSparkSpec.read(self._config, loaded.target.spec)
+            self._pieces = self._fit()
+            if not any(drafter.taps for drafter in loaded.drafters):  # else it takes the bundled one's room
+                loaded = replace(loaded, reserved=[self._spec.stack.cache_shape(Format.BF16)])
+        self.engine = loaded.engine(cache_share)
+
+    @property
+    def is_done(self) -> bool:
+        return self._pieces is None
+
+    def work(self, is_wanted: Callable[[float], bool]) -> bool:
+        """Until the engine is wanted, which it returns, or all is done. `is_wanted` may wait for so many seconds."""
+        pause = _QUIET_SECONDS
+        while self._pieces:
+            if is_wanted(pause):
+                return True
+            try:
+                pause = next(self._pieces) or 0
+            except StopIteration:
+                self._pieces = None
+            except RankError:
+                raise
+            except Exception as error:  # the engine's own state is untouched, and serving goes on
+                self._pieces = None
+                is_expected = isinstance(error, ForedraftError | OSError | SafetensorError)
+                _log.warning(
+                    "no drafter was fitted, and the next start tries again: %s", error, exc_info=not is_expected
+                )
+        trim_heap()
+        return False
+
+    def _fit(self) -> Iterator[float | None]:
+        """After each piece it yields the seconds to wait, if any."""
+        shelf = Shelf.of(self._loaded.target, self._loaded.tokenizer)
+        if self._loaded.selected and self._loaded.selected.features and is_source(shelf.fingerprint):
+            return
+        was_passed_over = shelf.has_fitted and not self._loads(shelf)
+        yield None
+        with (shelf.create() / "fitting.lock").open("w") as lock:
+            while not _took(lock.fileno()):
+                yield _SECONDS_BETWEEN_LOOKS
+            if was_passed_over:
+                shutil.rmtree(shelf.fitted)
+            if not shelf.has_fitted:
+                yield from self._make(shelf.path / "passages", shelf.fitted)
+            shutil.rmtree(shelf.path / "passages", ignore_errors=True)
+        yield None
+        self._swap(shelf)
+
+    def _make(self, states: Path, folder: Path) -> Pieces[None]:
+        reading = self._reading(states)
+        noted = None
+        for _ in reading.read(self._rows_at_once()):
+            percent = 100 * reading.num_read // len(reading.passages)
+            if noted is None or percent // _NOTED_PERCENT > noted // _NOTED_PERCENT:
+                self._tell(
+                    f"fitting a drafter while idle: {percent}%"
+                    + " (--no-idle-learning turns this off)" * (noted is None)
+                )
+                noted = percent
+            yield
+        fitted = yield from fit(self._loaded, self._spec, reading)
+        folder.mkdir(exist_ok=True)
+        yield from save_drafter(folder, fitted.checkpoint(), self._config.fields, Format.INT8)
+
+    def _reading(self, folder: Path) -> Reading:
+        with suppress(TrainingError):
+            folder.mkdir(exist_ok=True)
+            return Reading(self._loaded, self._spec.taps, folder)
+        shutil.rmtree(folder)  # it is damaged
+        folder.mkdir()
+        return Reading(self._loaded, self._spec.taps, folder)
+
+    def _rows_at_once(self) -> int:
+        target = self._loaded.target
+        if target.ops.device != HOST:
+            return _MOST_ROWS
+        shares = target.spec.outline.read_shares
+        weights = sum(math.prod(shape) * shares.get(name, 1) for name, shape in target.spec.outline.tensors.items())
+        rows = int(_WEIGHTS_BY_ROWS * self._loaded.threads / weights)
+        return min(_MOST_ROWS, max(_FEWEST_ROWS, rows - rows % _FEWEST_ROWS))
+
+    def _load(self, shelf: Shelf) -> Loaded:
+        loaded = self._loaded
+        config = replace(loaded.config, drafter=shelf.fitted)
+        return loaded.with_drafters(select_drafters(config, open_target(config), loaded.target.spec))
+
+    def _loads(self, shelf: Shelf) -> bool:
+        with suppress(CheckpointError):
+            return bool(self._load(shelf))
+        return False
+
+    def _swap(self, shelf: Shelf) -> None:
+        """The table stays beside a tree's drafter, with what it has learned."""
+        loaded = self._loaded
+        names = (loaded.drafter_name or "").split(" + ")
+        staying = [each for each in zip(names, loaded.drafters, strict=True) if loaded.planned and not each[1].taps]
+        self.engine.swap_drafters([*self._load(shelf).drafters, *(drafter for _, drafter in staying)])
+        self.drafter_name = " + ".join([Origin.FITTED.name.lower(), *(name for name, _ in staying)])
+        self._tell("the fitted drafter is in use; `foredraft train` makes a better one")
+
+
+def _is_makeshift(loaded: Loaded) -> bool:
+    """Whether `auto` found only the table, or the bundled drafter for what may be a fine-tune of its target."""
+    selected = loaded.selected
+    if selected and selected.origin is Origin.BUNDLED:
+        return selected.is_in_doubt(loaded.target.spec.name)
+    return bool(selected and selected.origin is Origin.LOOKUP)
+
+
+def _took(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,168 @@
+"""Fitting while idle: it gives way, goes on after a restart, and changes no reply."""
+
+import fcntl
+import itertools
+import queue
+
+import pytest
+
+from foredraft.adapt import idle as idle_module
+from foredraft.adapt import reading
+from foredraft.adapt.idle import IdleWork
+from foredraft.core.config import EngineConfig
+from foredraft.drafters.shelf import Shelf
+from foredraft.engine.loading import load
+from foredraft.server.process.loop import EngineLoop
+from foredraft.server.process.traffic import Ready
+from foredraft.tasks.task import Generate
+from tests.support import tiny
+from tests.support.engines import complete, greedy, loaded_target
+from tests.support.fitting import NUM_PASSAGES, tiny_bundle, twin
+
+__all__ = ["tiny_bundle", "twin"]
+
+pytestmark = pytest.mark.usefixtures("tiny_bundle")
+
+PROMPT = tiny.random_tokens(70, seed=0)
+
+
+def start(model, news=None, **options):
+    config = EngineConfig(model=model, **{"idle_learning": True} | options)
+    return IdleWork(load(config), 1, (news if news is not None else []).append)
+
+
+def never(seconds):
+    return False
+
+
+def after(num_pieces):
+    looks = itertools.count()
+    return lambda seconds: next(looks) >= num_pieces
+
+
+def killed_after(model, num_pieces):
+    idle = start(model)
+    if idle.work(after(num_pieces)):
+        idle._pieces.close()  # its lock goes, as with its process
+
+
+def shelf_of(model):
+    loaded = loaded_target(model)
+    return Shelf.of(loaded.target, loaded.tokenizer)
+
+
+def count_passes(idle, monkeypatch):
+    passes, forward = [], idle.engine.target.forward
+    monkeypatch.setattr(
+        idle.engine.target, "forward", lambda batch, *rest: passes.append(batch) or forward(batch, *rest)
+    )
+    return passes
+
+
+def test_requests_between_the_pieces_get_plain_decodings_tokens_and_at_last_the_fitted_drafter(twin, monkeypatch):
+    news = []
+    idle = start(twin, news)
+    (plain,) = complete(loaded_target(twin).engine(), [PROMPT], greedy(12))
+    passes, lookup = count_passes(idle, monkeypatch), idle.engine.drafters[0]
+    assert idle.work(after(0))
+    assert (passes, news, shelf_of(twin).path.exists()) == ([], [], False)
+    for number in itertools.count():
+        passes.clear()
+        if not idle.work(after(1)):
+            break
+        assert len(passes) <= 1
+        if number % 16 == 0:
+            assert complete(idle.engine, [PROMPT], greedy(12))[0].token_ids == plain.token_ids
+    assert (idle.drafter_name.split(" + ")[0], idle.engine.drafters[1]) == ("fitted", lookup)
+    assert complete(idle.engine, [PROMPT], greedy(12))[0].token_ids == plain.token_ids
+    assert ("0%" in news[0], "80%" in news[-2], "in use" in news[-1]) == (True, True, True)
+    assert not (shelf_of(twin).path / "passages").exists()
+    restarted = start(twin, weights="int8")
+    assert (restarted.is_done, restarted.drafter_name) == (True, idle.drafter_name)
+
+
+def test_a_restart_reads_only_what_was_not_saved(twin, monkeypatch):
+    monkeypatch.setattr(reading, "_SAVE_SECONDS", 0)
+    killed_after(twin, 8)
+    num_saved = len(list(shelf_of(twin).path.glob("passages/*")))
+    assert 0 < num_saved < NUM_PASSAGES
+    idle = start(twin)
+    passes = count_passes(idle, monkeypatch)
+    idle.work(never)
+    assert (len(passes), shelf_of(twin).has_fitted) == (1 + NUM_PASSAGES - num_saved, True)
+
+
+@pytest.mark.parametrize("damaged", ["passages/passages-0000000.safetensors", "fitted/model.safetensors"])
+def test_what_is_damaged_is_made_again(twin, monkeypatch, damaged):
+    monkeypatch.setattr(reading, "_SAVE_SECONDS", 0)
+    killed_after(twin, 8 if damaged.startswith("passages") else 10_000)
+    (shelf_of(twin).path / damaged).write_bytes(b"no tensors")
+    idle = start(twin)
+    assert not idle.drafter_name.startswith("fitted")
+    idle.work(never)
+    assert idle.drafter_name.startswith("fitted")
+
+
+def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, monkeypatch):
+    first, second = start(twin), start(twin)
+    first.work(after(4))
+    passes, pauses = count_passes(second, monkeypatch), []
+    second.work(lambda seconds: pauses.append(seconds) or len(pauses) > 4)
+    first.work(never)
+    second.work(never)
+    assert (pauses[-1] > 10, len(passes), second.drafter_name) == (True, 1, first.drafter_name)
+    with (shelf_of(twin).path / "fitting.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(twin, tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "file"))
+    idle = start(twin)
+    assert not idle.work(never)
+    assert (caplog.text.count("no drafter was fitted"), "Traceback" in caplog.text) == (1, False)
+    assert complete(idle.engine, [PROMPT], greedy(3))[0].token_ids
+
+
+@pytest.mark.parametrize(
+    "options", [{"idle_learning": False}, {"drafter": "ngram"}, {"verify": "rejection", "draft_tokens": 2}]
+)
+def test_nothing_is_fitted_unless_it_is_wanted(twin, options):
+    assert start(twin, **options).is_done
+
+
+def test_nothing_is_fitted_to_the_bundled_drafters_own_target(tiny_llama):
+    assert start(tiny_llama).is_done
+
+
+def test_a_server_fits_between_requests_and_tells_its_front(twin, monkeypatch):
+    monkeypatch.setattr(idle_module, "_QUIET_SECONDS", 0)
+    inbox, events = queue.SimpleQueue(), []
+
+    def receive(message):
+        events.append(message.drafter if isinstance(message, Ready) else None)
+        if isinstance(message, Ready) and message.drafter.startswith("fitted"):
+            raise KeyboardInterrupt
+        if isinstance(message, tuple) and any(getattr(event, "finish_reason", None) for _, event in message[0]):
+            events.append(("answered", shelf_of(twin).path.exists()))
+
+    inbox.put((1, Generate(prompts=["a"], params=greedy(4))))
+    with pytest.raises(KeyboardInterrupt):
+        EngineLoop(load(EngineConfig(model=twin, idle_learning=True)), 1, inbox, receive).run()
+    before, answered, later = filter(None, events)
+    assert (answered, later) == (("answered", False), f"fitted + {before}")
+
+
+def test_chat_fits_while_it_waits_for_a_line(foredraft, twin, monkeypatch):
+    works = []
+    work = IdleWork.work
+
+    def work_to_the_end(idle, is_wanted):
+        works.append(work(idle, never))
+
+    monkeypatch.setattr(IdleWork, "work", work_to_the_end)
+    command = ["chat", twin, "--max-tokens", 8]
+    plain = foredraft(*command, stdin="one\ntwo\n")
+    assert not works
+    outcome = foredraft(*command, "--idle-learning", stdin="one\ntwo\n")
+    assert (outcome.out, works, "drafter is in use" in outcome.err) == (plain.out, [False], True)
