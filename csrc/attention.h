@@ -52,7 +52,8 @@ struct Widened {
   // One entry, as a tile would have added it.
   static Pair add_entry(float weight, const T* value, Pair sums) {
     const Pair values = load_pair(value);
-    return {multiply_add(splat(weight), values.first, sums.first), multiply_add(splat(weight), values.second, sums.second)};
+    const Vec weights = splat(weight);
+    return {multiply_add(weights, values.first, sums.first), multiply_add(weights, values.second, sums.second)};
   }
 };
 
@@ -194,7 +195,8 @@ class AttentionTile {
     float* output = args_.output + (row_of(query) * args_.query_heads + head_of(query)) * cache_.head_size;
     for (Index column = 0; column < cache_.head_size; column += kPanel) {
       Pair sums = load_pair(sums_ + query * cache_.value_stride + column);
-      for (Index i = 0; i < row.branch_size; ++i) sums = Arithmetic::add_entry(weights[i], value(row.branch[i]) + column, sums);
+      for (Index i = 0; i < row.branch_size; ++i)
+        sums = Arithmetic::add_entry(weights[i], value(row.branch[i]) + column, sums);
       float ordered[kPanel];
       store_pair<T>(ordered, {sums.first / total, sums.second / total});
       for (Index i = 0; i < smaller(kPanel, cache_.head_size - column); ++i) output[column + i] = ordered[i];

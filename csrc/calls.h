@@ -296,13 +296,14 @@ class Kernels {
     }
     static_assert(sizeof(InputGroup) <= kGroupSize * sizeof(Bf16));
     float* converted = aligned_scratch_floats(num_groups * kGroupSize / 2 + num_normed);
+    float* normed = converted + num_groups * kGroupSize / 2;
     const Epilogue epilogue = matrix.gate ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
     Strided columns = {output.data(), extent(output, 1)};
     bool prepared = false;
     for (const Matrix* part = &matrix; part && rows; prepared = part->prepares_rest, part = part->rest.get()) {
       product_of(*part)({input.data(), part->panels.data(), part->bias ? part->bias->data() : nullptr,
-                         part->norm ? part->norm->data() : nullptr, part->order ? part->order->data() : nullptr, columns,
-                         converted + num_groups * kGroupSize / 2, converted, part->format, rows, depth, part->stored_depth,
+                         part->norm ? part->norm->data() : nullptr, part->order ? part->order->data() : nullptr,
+                         columns, normed, converted, part->format, rows, depth, part->stored_depth,
                          part->width, part->num_panels, extent(part->panels, 1), part->epsilon, epilogue,
                          part->gate.value_or(Gate{}), prepared},
                         groups, threads_);

@@ -25,7 +25,8 @@ inline void note_sums(InputGroup& group) {
 #pragma GCC unroll 3
   for (int part = 0; part < 3; ++part) {
     const std::int32_t raise = 128 * (part ? kGroupSize / 4 : kGroupSize / 2);
-    const std::int32_t low = raise - std::int32_t(raised[part] & 0xffff), high = raise - std::int32_t(raised[part] >> 16);
+    const std::int32_t low = raise - std::int32_t(raised[part] & 0xffff);
+    const std::int32_t high = raise - std::int32_t(raised[part] >> 16);
     group.negated_sums[part] = kDots == Dots::kNarrow ? std::uint16_t(low) | std::uint32_t(high) << 16 : low + high;
     if (part != 1) group.negated_totals[part / 2] = group.scale * float(low + high);
   }

@@ -26,7 +26,7 @@ template <Format F>
 class GroupKernel {
  public:
   // A group's weights stay in registers while the rows pass, so that they are unpacked once.
-  static void add_rows(const GroupRun& run) {
+  [[gnu::flatten]] static void add_rows(const GroupRun& run) {
     const Index rows = run.rows;
     Pair* const sums = run.sums;
     for_each_group(run, [&](const char* header, Index group, const InputGroup* inputs) {
@@ -50,7 +50,7 @@ class GroupKernel {
   }
 
   // One row, against kStreams panels that lie `panel_stride` bytes apart.
-  static void add_streams(const GroupRun& run, Index panel_stride) {
+  [[gnu::flatten]] static void add_streams(const GroupRun& run, Index panel_stride) {
     Pair* const sums = run.sums;
     for_each_group(run, [&](const char* header, Index group, const InputGroup* inputs) {
 #pragma GCC unroll 1
@@ -167,7 +167,8 @@ struct IntegerProduct {
   }
 
   static GroupRun run_of(const LinearArgs& args, const char* weights, Index row, Index rows, Pair* sums) {
-    return {weights, first_group(args, row), sums, rows, groups(args), tile_rows(args, row), layout_of(args.format).groups};
+    const Index groups_per_block = layout_of(args.format).groups;
+    return {weights, first_group(args, row), sums, rows, groups(args), tile_rows(args, row), groups_per_block};
   }
 
   static void convert(const LinearArgs& args, Index row, Index matrix, const float* source) {

@@ -38,7 +38,7 @@ enum class Header {
   kExponent,     // a byte e, for a scale of 2 ^ (e - 128)
   kFp16,         // a scale
   kFp16Offset,   // a scale, and the negative of a minimum
-  kSixBitSteps,  // fp16 factors of the scales and of the minima, then GGUF's 12 bytes of steps for both, as three fields
+  kSixBitSteps,  // fp16 factors of the scales and of the minima, then GGUF's 12 bytes of their steps in three fields
   kByteSteps,    // an fp16 factor, then a signed byte for each scale
   kZeroPoint,    // an fp32 scale, and a byte: the code that stands for zero
   kFp32,         // a scale for each half of the group
@@ -48,7 +48,8 @@ enum class Header {
 enum class Levels { kEven, kIq4, kMxfp4 };
 
 constexpr std::int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-constexpr std::int8_t kMxfp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};  // doubled
+// Twice what each code stands for, which makes whole numbers of them.
+constexpr std::int8_t kMxfp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // Its functions are always inlined: the linker would otherwise pick one instruction set's copy for all.
 struct Layout {

@@ -43,7 +43,8 @@ struct Matrix {
          const std::optional<Orders>& orders, const Matrix* rest_)
       : panels(panels_), bias(bias_), norm(norm_), format(format), lanes(lanes), depth(depth),
         stored_depth(orders ? extent(*orders, 1) : depth), width(width), count(count), gate(gate), epsilon(epsilon) {
-    require(count > 0 && check_panels(panels, format, lanes, stored_depth) % count == 0, "each matrix needs as many panels");
+    require(count > 0 && check_panels(panels, format, lanes, stored_depth) % count == 0,
+            "each matrix needs as many panels");
     num_panels = extent(panels, 0) / count;
     const Index per_panel = gate ? lanes : 2 * lanes, capacity = num_panels * per_panel;
     require(width > capacity - per_panel && width <= capacity, "the width does not match the panels");
@@ -70,8 +71,8 @@ struct Matrix {
     check_memory({}, {orders});
     require(is_quantised(format) && extent(orders, 0) == count, "each matrix needs an order, and must be quantised");
     order = std::make_shared<const std::vector<std::int32_t>>(orders.data(), orders.data() + orders.size());
-    require(depth > 0 && std::all_of(order->begin(), order->end(), [&](Index input) { return -1 <= input && input < depth; }),
-            "an order names an input that is not there");
+    const auto is_there = [&](Index input) { return -1 <= input && input < depth; };
+    require(depth > 0 && std::all_of(order->begin(), order->end(), is_there), "an order names an input that is not there");
   }
 
   void take_rest(const Matrix& other) {

@@ -12,7 +12,9 @@ using Stored = Column<const std::uint8_t>;
 
 float from_bits(std::uint32_t bits) { return read_number<float>(reinterpret_cast<const std::uint8_t*>(&bits)); }
 
-float from_bf16(const std::uint8_t* source) { return from_bits(std::uint32_t(read_number<std::uint16_t>(source)) << 16); }
+float from_bf16(const std::uint8_t* source) {
+  return from_bits(std::uint32_t(read_number<std::uint16_t>(source)) << 16);
+}
 
 float from_fp16(std::uint32_t bits) {
   const std::uint32_t size = bits & 0x7fff;
@@ -41,7 +43,8 @@ Grid grid_of(const Layout& layout, const Stored& header, Index part) {
       return {fp16(0) * ((nibbles & 15) | scale >> 6 << 4), fp16(2) * (nibbles >> 4 | minimum >> 6 << 4)};
     }
     case Header::kByteSteps: return {fp16(0) * header.read<std::int8_t>(2 + part)};
-    case Header::kZeroPoint: return {header.read<float>(0), 0, header.read<std::uint8_t>(4) - (layout.bits == 8 ? 128 : 0)};
+    case Header::kZeroPoint:
+      return {header.read<float>(0), 0, header.read<std::uint8_t>(4) - (layout.bits == 8 ? 128 : 0)};
     case Header::kFp32: return {header.read<float>(4 * part)};
     case Header::kFp32Minima: return {header.read<float>(4 * part), header.read<float>(8 + 4 * part)};
   }

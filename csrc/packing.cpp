@@ -99,7 +99,8 @@ void write_header(const Byte* block, const Byte* later, const Byte* scale, Targe
     target.write(0, block + layout.groups * layout.code_bytes(), 4);
     target.write(4, block + layout.groups * layout.code_bytes() + 4, 1);
   } else if constexpr (is_wide(F)) {
-    for (Index at = 0; at < layout.header_bytes(); at += 4) target.write(at, (at % 8 ? later : block) + 16 + at / 8 * 4, 4);
+    for (Index at = 0; at < layout.header_bytes(); at += 4)
+      target.write(at, (at % 8 ? later : block) + 16 + at / 8 * 4, 4);
   } else {  // the source's own header, which begins with one or two fp16 numbers
     for (Index at = 0; at < layout.header_bytes(); at += at < 4 ? 2 : 4) target.write(at, block + at, at < 4 ? 2 : 4);
   }

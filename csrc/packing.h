@@ -1,4 +1,4 @@
-// Between a matrix's rows, as ops/formats.py and ops/blocks.py define them, and panels. No instruction set differs here.
+// Between a matrix's rows, as ops/formats.py and ops/blocks.py define them, and panels.
 #pragma once
 
 #include "layouts.h"

@@ -16,7 +16,8 @@ namespace foredraft {
 namespace {
 static_assert(kTileRows <= kMaxTileRows && kPageSize % kPanel == 0);
 constexpr KernelTable kTable = {
-    kLanes, kTileRows, norm, combine, add_weighted, linear<WidenedProduct<float>>, linear<WidenedProduct<Bf16>>,
-    linear<WidenedProduct<Fp16>>, nullptr, kIntegerProduct, rotate_and_store, attend, delta_rule, short_convolution, best};
+    kLanes, kTileRows, norm, combine, add_weighted,
+    linear<WidenedProduct<float>>, linear<WidenedProduct<Bf16>>, linear<WidenedProduct<Fp16>>, nullptr, kIntegerProduct,
+    rotate_and_store, attend, delta_rule, short_convolution, best};
 }  // namespace
 }  // namespace foredraft

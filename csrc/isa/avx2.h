@@ -10,7 +10,9 @@ constexpr Index kLanes = 8;
 constexpr Index kTileRows = 6;  // 12 sums, two weights, a broadcast and a mask fill the 16 registers
 using Vec = float __attribute__((vector_size(32)));
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-inline Vec load_fp16(const void* source) { return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source))); }
+inline Vec load_fp16(const void* source) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source)));
+}
 }  // namespace
 }  // namespace foredraft
 

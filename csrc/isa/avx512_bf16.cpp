@@ -92,7 +92,8 @@ struct PairedAttention {
   static Pair add_entry(float weight, const Bf16InRows* value, Pair sums) {
     const Vec weights = (Vec)((Bits)in_pairs(splat(weight), splat(weight)) << 16);
     const Pair values = load_step(value, 0);
-    return {add_products<Number>(weights, values.first, sums.first), add_products<Number>(weights, values.second, sums.second)};
+    return {add_products<Number>(weights, values.first, sums.first),
+            add_products<Number>(weights, values.second, sums.second)};
   }
 };
 

@@ -30,10 +30,10 @@ Floats product(const KernelTable& table, Format format, Index first, Index rows,
   const Index header = is_quantised(format) ? layout_of(format).header_bytes() * kColumns : 1;
   const Index block = is_quantised(format) ? layout_of(format).block_bytes() * kColumns : 1;
   for (size_t i = 0; i < weights.size(); ++i)
-    if (Index(i) % block < header) weights[i] = format == Format::kMxfp4 ? 120 + weights[i] % 8 : (weights[i] & 0x83) | 0x38;
+    if (Index(i) % block < header)
+      weights[i] = format == Format::kMxfp4 ? 120 + weights[i] % 8 : (weights[i] & 0x83) | 0x38;
   Floats input = normals(kRows * depth, 2), norm = normals(depth, 3), bias = normals(panels * kColumns, 4);
   Floats output(rows * width), normed(kRows * depth), converted(kRows * depth);
-  for (float& value : bias) value *= 1e-5f;
   const Multiply plain = format == Format::kFp32 ? table.fp32 : format == Format::kBf16 ? table.bf16 : table.fp16;
   const bool quantised = is_quantised(format);  // a norm's last bit could round an input the other way
   (quantised ? table.integers : plain)(
