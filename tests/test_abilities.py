@@ -23,6 +23,13 @@ class Verdict(pydantic.BaseModel):
     urgent: bool
 
 
+class Case(pydantic.BaseModel):
+    verdict: Verdict
+
+
+VERDICT = Verdict.model_json_schema() | {"additionalProperties": False}
+
+
 def said(text):
     return [{"role": "user", "content": text}]
 
@@ -43,15 +50,21 @@ def reciter(tmp_path_factory):
 @pytest.mark.parametrize(
     "schema",
     [
-        Verdict.model_json_schema(),
-        json.dumps(Verdict.model_json_schema()),
-        {"type": "json_schema", "json_schema": {"name": "v", "schema": Verdict.model_json_schema()}},
+        VERDICT,
+        json.dumps(VERDICT),
+        {"type": "json_schema", "json_schema": {"name": "v", "schema": VERDICT}},
     ],
 )
 def test_a_schema_holds_the_reply_in_any_of_its_forms(llm, schema):
     by_class = llm.chat(HELLO, greedy(200), schema=Verdict)
     assert isinstance(by_class.parsed, Verdict)
     assert Verdict(**llm.chat(HELLO, greedy(200), schema=schema).parsed) == by_class.parsed
+
+
+def test_a_class_allows_only_its_own_keys_at_any_depth(llm):
+    eager_to_go_on = greedy(400, logit_bias={tiny.tokenizer().encode(",")[0]: 100})
+    reply = llm.chat(HELLO, eager_to_go_on, schema=Case)
+    assert json.loads(reply.content) == reply.parsed.model_dump()
 
 
 def test_a_reply_that_was_cut_off_raises_only_when_it_is_parsed(llm):
@@ -81,9 +94,9 @@ def test_reasoning_and_calls_are_parsed_and_the_message_goes_back_into_the_conve
     assert reciter.chat(question, greedy(9), tools=TOOLS, thinking_token_budget=1).reasoning == "Hm,"
 
 
-def test_a_named_tool_is_called_by_a_model_that_would_not(llm):
+def test_a_named_tool_is_called_by_a_model_that_would_not(reciter):
     tools = [{"name": "ping"}, {"name": "pong"}]
-    reply = llm.chat(HELLO, greedy(400), tools=tools, tool_choice="pong")
+    reply = reciter.chat(HELLO, greedy(600), tools=tools, tool_choice="pong")
     assert [call["function"] for call in reply.tool_calls] == [{"name": "pong", "arguments": "{}"}], reply.text
 
 

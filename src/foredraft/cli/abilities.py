@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from foredraft.tasks.options import ReplyOptions
 
 _MOST_FILE_BYTES = 32 << 20  # as in a request's body
+_INLINE_ADVICE = "put it in single quotes, with double ones inside, or in a file"
+_FILE_ADVICE = "it takes no comments, Markdown fences, single quotes or comma before a closing bracket"
 _INLINE_JSON = re.compile(r"\s*['{\[]")
 _INLINE_GRAMMAR = re.compile(r".*(::=|\bstart\s*:)", re.DOTALL)
 
@@ -107,12 +109,14 @@ def _read(flag: str, name: str) -> str:
 def _json(flag: str, given: str) -> Any:
     is_inline = bool(_INLINE_JSON.match(given)) and not os.path.exists(given)
     text, source = (given, flag) if is_inline else (_read(flag, given), given)
+    if not text.strip():
+        raise OptionError(f"{source} is empty; give {flag} a file of JSON")
     try:
         value = json.loads(text, object_pairs_hook=_object, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
-        advice = "; put it in single quotes, with double ones inside, or in a file" if is_inline else ""
+        advice = _INLINE_ADVICE if is_inline else _FILE_ADVICE
         place = f"line {error.lineno}, column {error.colno}"
-        raise OptionError(f"{source}, {place}: this is not JSON ({error.msg}){advice}") from None
+        raise OptionError(f"{source}, {place}: this is not JSON ({error.msg}); {advice}") from None
     except (ValueError, RecursionError) as error:
         raise OptionError(f"{source}: this JSON cannot be used ({error})") from None
     if value is None:

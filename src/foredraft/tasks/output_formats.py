@@ -36,7 +36,7 @@ def output_format(keywords: Mapping[str, Any]) -> OutputFormat | None:
 def _json_format(schema: Any) -> OutputFormat:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         # What a grammar cannot enforce is left to the class, which checks the reply.
-        return OutputFormat("schema", "json", schema.model_json_schema(), lenient=True, schema_class=schema)
+        return OutputFormat("schema", "json", _closed(schema.model_json_schema()), lenient=True, schema_class=schema)
     try:
         value = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
     except (ValueError, TypeError, RecursionError) as error:
@@ -44,15 +44,24 @@ def _json_format(schema: Any) -> OutputFormat:
     return _unwrapped(value)
 
 
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A class drops the keys that it does not know, and a model could spend its whole reply on them."""
+
+    def close(node: dict[str, Any]) -> dict[str, Any]:
+        return {"additionalProperties": False} | node if "properties" in node else node
+
+    return close(schema) | {"$defs": {name: close(node) for name, node in schema.get("$defs", {}).items()}}
+
+
 def _unwrapped(value: object, *, lenient: bool = False) -> OutputFormat:
     """As a schema, a wrapper would allow any JSON at all. Only `"strict": false` skips keywords."""
     match value:
         case {"response_format": inner} | {"json_schema": inner}:
             return _unwrapped(inner)
-        case {"type": "json_object"} if "schema" not in value:
+        case {"type": "json_object", **others} if "schema" not in others:
             return OutputFormat("schema", "json", {"type": "object"})
-        case {"schema": inner} if value.get("type") in (None, "json_schema", "json_object"):
-            return _unwrapped(inner, lenient=value.get("strict") is False)
+        case {"schema": inner, **others} if others.get("type") in (None, "json_schema", "json_object"):
+            return _unwrapped(inner, lenient=others.get("strict") is False)
         case dict() if value.keys() & _DESCRIBING or value.keys() <= _NOTES:
             return OutputFormat("schema", "json", value, lenient)
         case dict():

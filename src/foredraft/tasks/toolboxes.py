@@ -49,7 +49,7 @@ def chosen_toolbox(tools: object, choice: object, parallel: object) -> Toolbox |
 def _function_of(tool: object) -> Function:
     match tool:
         case {"function": {"name": str(name), **others}} | {"name": str(name), **others}:
-            if unknown := sorted(others.keys() - {"type", "description", "parameters", "strict"}):
+            if unknown := [key for key in others if key not in ("type", "description", "parameters", "strict")]:
                 raise FieldError(f'{name} has "{unknown[0]}"; a function has a description and parameters', "tools")
             description, parameters = others.get("description"), others.get("parameters")
             if isinstance(description, str | None) and isinstance(parameters, Mapping | None):
