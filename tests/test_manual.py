@@ -331,5 +331,6 @@ def test_pages_that_the_code_names_exist():
 def test_the_reference_has_every_flag_and_route_and_no_other_flag():
     reference = "\n".join(prose(page) for page in PAGES if page.parent.name == "reference")
     flags = {flag for command in surface.COMMANDS for flag in surface.flags(command)} | {"--help", "--version"}
+    flags |= {"--install-completion", "--show-completion"}
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", reference)) == flags
     assert {path for _, path in surface.routes()} <= set(re.findall(r"`(?:GET |POST )?(/[^`]*)`", reference))

@@ -16,10 +16,13 @@ from foredraft.core.errors import ForedraftError
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
+_COMPLETION_FLAGS = {"--install-completion", "--show-completion"}
 _COLLECT_EVERY = 50_000  # new objects; at Python's own rate, collecting adds half a second to the imports
 
 app = typer.Typer(
-    add_completion=False,
+    # Typer checks these flags with pydantic, whose import every other command would pay for.
+    add_completion="_FOREDRAFT_COMPLETE" in os.environ or not _COMPLETION_FLAGS.isdisjoint(sys.argv[1:2]),
+    epilog="--install-completion sets up your shell's completion, and --show-completion prints its script.",
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
