@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # A test's threads sleep while they wait: spinning, they would take the core of the other worker.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-slow gpu sanitize lm-eval clients installs lint programs
+.PHONY: run test test-slow gpu sanitize lm-eval clients wheels installs lint programs
 
 run: export FOREDRAFT_PROMPT := $(value PROMPT)
 run: .venv/product.stamp
@@ -39,6 +39,11 @@ lm-eval: .venv/product.stamp
 # The SDKs, the agent frameworks and Codex CLI against the server. CLIENTS takes --model, --url, --only and serve's flags.
 clients: .venv/product.stamp
 	tools/clients/run $(CLIENTS)
+
+# Wheels that install with no compiler, in dist/. It needs micromamba.
+PYTHONS ?= python3.11 python3.12
+wheels:
+	tools/wheels dist $(PYTHONS)
 
 # Each way to install, in a new environment. CASES names some of them.
 installs:
