@@ -236,6 +236,6 @@ def test_a_wrong_route_is_told_the_right_ones(local, method, path, status):
 
 def test_every_file_of_the_page_is_served_without_a_key_and_no_other(shared):
     folder = files("foredraft.server") / "page"
-    for file in folder.iterdir():
-        assert shared.http.get(f"/{file.name}").content == file.read_bytes()
+    for file in folder.rglob("*.*"):
+        assert shared.http.get(f"/{file.relative_to(folder)}").content == file.read_bytes()
     assert shared.http.get("/%2e%2e/app.py", headers=key("a")).status_code == 404

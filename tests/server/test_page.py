@@ -1,6 +1,8 @@
+import base64
 import json
 import re
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -13,6 +15,7 @@ expect.set_options(timeout=20_000)
 
 REPLY = "Roses are <b>red</b><img src=x onerror=alert(1)>"
 CHAT = "**/chat/completions"
+CAT = Path(__file__).parents[1] / "data/pictures/cat.jpg"
 LONG_NAME = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -212,7 +215,7 @@ def test_the_layout_holds_at_every_width(page, reciter):
     measure = """() => ({
         status: document.querySelector("#status").offsetWidth,
         conversation: document.querySelector("main").offsetHeight,
-        box: document.querySelector("textarea").offsetWidth,
+        box: document.querySelector("#message").offsetWidth,
         overflow: document.documentElement.scrollWidth - innerWidth,
     })"""
     windows = [(568, 320, 120), *((width, 568, 284) for width in range(320, 900, 32)), (1280, 720, 500)]
@@ -230,14 +233,14 @@ def test_on_a_phone_controls_fit_a_finger_and_a_lane_keeps_its_name_in_view(phon
     page.get_by_label("Message").fill("go on")
     button(page, "Send").tap()
     expect(page.locator(".figures")).to_contain_text("200 tokens")
-    expect(page.locator(".lane .text > *").first).not_to_be_in_viewport()
+    expect(page.locator(".lane .text .own").first).not_to_be_in_viewport()
     expect(page.get_by_role("heading", name="Drafted")).to_be_in_viewport(ratio=0.9)
     expect(page.get_by_label("Message")).to_be_focused()
     controls = page.locator("#ask").locator("button, label, input[type=number]").filter(visible=True)
     assert min(controls.evaluate_all("all => all.map(control => control.offsetHeight)")) >= 44
     expect(button(page, "New chat")).to_be_in_viewport(ratio=0.9)
     page.set_viewport_size({"width": 320, "height": 380})  # as its keyboard opens
-    expect(page.locator(".lane .text > *").last).to_be_in_viewport()
+    expect(page.locator(".lane .text .own").last).to_be_in_viewport()
 
 
 def test_the_header_follows_the_key_a_death_and_a_restart(locked_page, server, reciter):
@@ -422,3 +425,62 @@ def test_a_draft_that_is_rejected_inside_an_emoji_shows_no_broken_character(page
     wait_for_turn(page)
     expect(page.locator(".lane .rejected").first).to_contain_text("😀")
     assert "\N{REPLACEMENT CHARACTER}" not in page.locator(".text").text_content()
+
+
+def test_markdown_keeps_its_draft_marks_and_hostile_markdown_stays_text(page):
+    hostile = "![a](/health) [b](javascript:alert(1)) <style>@import '/health'</style> <a href=//a.example>c</a>"
+    accepted, own = "Some **bo", f"ld**\n\n```html\n<script>alert(1)</script>\n```\n{hostile}"
+    only_step = step(finish_reason="stop")
+    only_step["choices"][0]["delta"]["content"] = accepted + own
+    only_step["choices"][0]["draft"] |= {"accepted_text": accepted, "rejected_text": "*x", "own_text": own}
+    page.route(CHAT, lambda route: route.fulfill(**stream(only_step)))
+    ask(page, "one")
+    for kind, text in (("accepted", "bo"), ("rejected", "*x"), ("own", "ld")):
+        expect(page.locator(f".text strong .{kind}")).to_have_text(text)
+    expect(page.locator(".text pre code")).to_have_text("<script>alert(1)</script>")
+    expect(page.locator(".text p").last).to_have_text(hostile)
+    assert page.locator(".text").locator("script, img, style, a").count() == 0
+
+
+def test_reasoning_is_folded_away_with_its_marks_and_without_its_markers(page):
+    add_to_next_request(page, {"chat_template_kwargs": {"cue": "<1>"}})
+    ask(page, "one")
+    wait_for_turn(page)
+    expect(page.locator(".text")).to_have_text(re.compile("^<tool_call>.*Oslo"))
+    expect(page.locator(".thoughts")).to_be_hidden()
+    page.get_by_text("Reasoning").click()
+    expect(page.locator(".thoughts")).to_have_text("Hm, a tool.")
+    expect(page.locator(".thoughts .accepted")).to_have_text("Hm, a tool.")
+    expect(page.locator(".thoughts")).to_be_visible()
+
+
+def test_the_system_prompt_and_images_are_sent_given_back_after_a_refusal_and_kept(page, reciter):
+    sent, alert, chooser = sent_requests(page), page.get_by_role("alert"), page.locator("#files")
+    expect(button(page, "Attach images")).to_be_hidden()
+    chooser.set_input_files(CAT)
+    expect(alert).to_have_text("This model does not read images.")
+    change_card(page, reciter, vision=True)
+    page.reload()
+    with page.expect_file_chooser() as opened:
+        button(page, "Attach images").click()
+    opened.value.set_files([CAT, __file__])
+    expect(alert).to_have_text("test_page.py is not an image.")
+    page.get_by_text("System prompt").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.route(CHAT, lambda route: route.fulfill(status=400, json={"error": {"message": "no"}}), times=1)
+    ask(page, "one")
+    expect(alert).to_have_text("No.")
+    expect(button(page, "Remove cat.jpg")).to_be_visible()
+    page.route(CHAT, lambda route: route.fulfill(**stream(step(finish_reason="stop"))))
+    page.keyboard.press("Enter")
+    expect(page.locator(".text")).to_have_text(["word"])
+    page.reload()
+    expect(page.get_by_alt_text("cat.jpg")).not_to_have_js_property("naturalWidth", 0)
+    chooser.set_input_files(CAT)
+    button(page, "Remove cat.jpg").click()
+    ask(page, "two")
+    wait_for_turn(page, 2)
+    url = f"data:image/jpeg;base64,{base64.b64encode(CAT.read_bytes()).decode()}"
+    asked = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "one"}]
+    assert contents(sent[-1]) == ["Be brief.", asked, "word ", "two"]
+    assert sent[-1]["messages"][0]["role"] == "system"

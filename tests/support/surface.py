@@ -20,6 +20,7 @@ def flags(command):
 
 def routes():
     """The files that the chat page loads are its own affair."""
-    page_files = {f"/{file.name}" for file in (files("foredraft.server") / "page").iterdir()}
+    page = files("foredraft.server") / "page"
+    page_files = {f"/{file.relative_to(page)}" for file in page.rglob("*")}
     served = [route for route in create_app(None, ServerConfig(), "model").routes if route.path not in page_files]
     return {(method, route.path_format) for route in served for method in route.methods}

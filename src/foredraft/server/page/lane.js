@@ -1,7 +1,9 @@
 // One reply, drafted or plain, with its text coloured by where each piece came from.
-import { add, addTemplate } from "./dom.js";
+import { add, addTemplate, setText } from "./dom.js";
+import { Markdown } from "./markdown/blocks.js";
+import { MarkedText } from "./marked.js";
 
-const PIECE_TAGS = { accepted: "span", rejected: "del", own: "span" }; // in the order of a step
+const PIECE_KINDS = ["accepted", "rejected", "own"]; // in the order of a step
 const ENDINGS = { length: "cut off", stopped: "stopped", interrupted: "interrupted", skipped: "not run" };
 
 // A record is all that a lane shows, as plain data that outlives a reload.
@@ -16,7 +18,9 @@ const acceptLengthOf = (record) => (record.numTokens - 1) / (record.numSteps - 1
 export class Lane {
   tokens = [];
   #figures;
-  #text;
+  #fold;
+  #views; // of the reasoning and of the content
+  #unparted = new MarkedText(); // what the steps wrote, until the server says which of the two it is
   #firstAt;
 
   constructor(parent, record) {
@@ -25,9 +29,13 @@ export class Lane {
     section.classList.add(record.speculate ? "drafted" : "plain");
     section.querySelector("h2").textContent = record.speculate ? "Drafted" : "Plain";
     this.#figures = section.querySelector(".figures");
-    this.#text = section.querySelector(".text");
-    for (const [kind, text] of record.pieces) add(this.#text, PIECE_TAGS[kind], kind, text);
-    this.#showFigures();
+    this.#fold = section.querySelector(".reasoning");
+    this.#views = {
+      reasoning: new Markdown(section.querySelector(".thoughts")),
+      content: new Markdown(section.querySelector(".text")),
+    };
+    for (const piece of record.pieces) this.#show(...piece);
+    this.#showState();
   }
 
   async run(api, request, signal) {
@@ -37,7 +45,7 @@ export class Lane {
   // A reply that is already whole stays so.
   end(ending) {
     this.record.ending ??= ending;
-    this.#showFigures();
+    this.#showState();
   }
 
   #take({ delta, draft, token_ids: tokens, finish_reason: finishReason }) {
@@ -51,12 +59,28 @@ export class Lane {
     record.numSteps += 1;
     record.numDrafted += draft.num_drafted;
     record.ending = finishReason;
-    for (const [kind, tag] of Object.entries(PIECE_TAGS)) {
-      const text = draft[`${kind}_text`];
-      if (!text) continue;
-      record.pieces.push([kind, text]);
-      add(this.#text, tag, kind, text);
+    for (const kind of PIECE_KINDS) if (draft[`${kind}_text`]) this.#unparted.push(kind, draft[`${kind}_text`]);
+    if (delta.reasoning) this.#keep("reasoning", delta.reasoning);
+    if (delta.content || finishReason) this.#keep("content", delta.content ?? "");
+    this.#showState();
+  }
+
+  #keep(part, partText) {
+    for (const [kind, text] of this.#unparted.takeMatching(partText)) {
+      this.record.pieces.push([kind, text, part]);
+      this.#show(kind, text, part);
     }
+  }
+
+  #show(kind, text, part = "content") {
+    if (part === "reasoning") this.#fold.hidden = false;
+    this.#views[part].write(kind, text);
+  }
+
+  #showState() {
+    const { content, ending } = this.record;
+    if (ending) for (const view of Object.values(this.#views)) view.end();
+    setText(this.#fold.querySelector("summary"), content || ending ? "Reasoning" : "Thinking…");
     this.#showFigures();
   }
 

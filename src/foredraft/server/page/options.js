@@ -22,6 +22,7 @@ export function showOptions(card) {
   if (!card) return;
   byId("temperature").placeholder = isGreedy(card) ? 0 : (card.sampling_defaults.temperature ?? 1);
   byId("max-tokens").placeholder = isGreedy(card) ? GREEDY_MAX_TOKENS : "any";
+  byId("attach").hidden = !card.vision;
   byId("race").disabled = card.drafter === null;
   byId("no-drafter").hidden = card.drafter !== null;
   if (card.drafter === null) byId("race").checked = false;

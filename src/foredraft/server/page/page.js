@@ -1,5 +1,6 @@
 // The conversation, and what each control does to it.
 import { Api } from "./api.js";
+import { Attachments } from "./attachments.js";
 import { Connection } from "./connection.js";
 import { byId, followGrowth } from "./dom.js";
 import { RELOADED } from "./failures.js";
@@ -10,6 +11,7 @@ import { Turn } from "./turn.js";
 const log = byId("log");
 const message = byId("message");
 const api = new Api();
+const attachments = new Attachments();
 const connection = new Connection(api, () => showOptions(connection.card));
 const turns = restore().map((record) => Turn.restored(log, record));
 let running = null; // the AbortController of the turn under way
@@ -26,10 +28,11 @@ function setRunning(controller) {
   byId("reset").disabled = Boolean(running);
 }
 
-async function ask(question) {
+async function ask({ question, images }) {
+  const system = byId("system").value.trim();
   const history = turns.flatMap((turn) => turn.messages);
   const race = byId("race").checked;
-  const turn = Turn.asking(log, question);
+  const turn = Turn.asking(log, { question, images });
   turns.push(turn);
   log.scrollTop = log.scrollHeight;
   setRunning(new AbortController());
@@ -39,22 +42,28 @@ async function ask(question) {
   connection.takeKey();
   await connection.refresh(signal); // the server may be another by now, with other defaults or no drafter
   const { card } = connection;
-  await turn.run(api, { history, options: requestOptions(card), race, card, signal });
+  await turn.run(api, { system, history, options: requestOptions(card), race, card, signal });
 
   setRunning(null);
-  if (!turn.answered) message.value ||= question;
+  if (!turn.answered) {
+    message.value ||= question;
+    if (!attachments.images.length) attachments.images = images;
+  }
   save();
   if (connection.locked) byId("key").focus();
   if (turn.record.failure) connection.refresh();
 }
 
-function send() {
+async function send() {
+  await attachments.whenRead();
   const question = message.value;
-  if (running || !question.trim()) return;
+  const { images } = attachments;
+  if (running || !(question.trim() || images.length)) return;
   const last = turns.at(-1);
   if (last && !last.answered && last.record.question === question) turns.pop().remove();
   message.value = "";
-  ask(question);
+  attachments.images = [];
+  ask({ question, images });
 }
 
 function retry() {
@@ -62,7 +71,8 @@ function retry() {
   const last = turns.pop();
   last.remove();
   if (message.value === last.record.question) message.value = "";
-  ask(last.record.question);
+  attachments.images = attachments.images.filter((image) => !last.record.images.includes(image));
+  ask(last.record);
 }
 
 function newChat() {

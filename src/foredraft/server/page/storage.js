@@ -4,6 +4,7 @@ import { byId } from "./dom.js";
 const ITEM = "foredraft-chat-1"; // the number changes with the shape of a record
 const CONTROLS = {
   message: "value",
+  system: "value",
   temperature: "value",
   "max-tokens": "value",
   race: "checked",
@@ -31,6 +32,6 @@ export function restore() {
     return [];
   }
   if (!stored) return [];
-  for (const [id, property] of Object.entries(CONTROLS)) byId(id)[property] = stored.controls[id];
+  for (const [id, property] of Object.entries(CONTROLS)) byId(id)[property] = stored.controls[id] ?? "";
   return stored.turnRecords;
 }

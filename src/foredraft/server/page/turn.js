@@ -1,4 +1,5 @@
 // A question, the lanes that answer it, and what came of them.
+import { addImage } from "./attachments.js";
 import { add } from "./dom.js";
 import { CONTEXT_FILLED, RELOADED, explain } from "./failures.js";
 import { Lane, newLaneRecord } from "./lane.js";
@@ -11,12 +12,12 @@ export class Turn {
   #row;
   #lanes;
 
-  static asking(log, question) {
-    return new Turn(log, { question, lanes: [], verdict: null, failure: null, over: false });
+  static asking(log, { question, images }) {
+    return new Turn(log, { question, images, lanes: [], verdict: null, failure: null, over: false });
   }
 
   static restored(log, record) {
-    const turn = new Turn(log, record);
+    const turn = new Turn(log, { images: [], ...record });
     if (!record.over) turn.#breakOff(RELOADED);
     turn.#finish();
     return turn;
@@ -25,7 +26,9 @@ export class Turn {
   constructor(log, record) {
     this.record = record;
     this.#element = add(log, "article", "turn");
-    add(this.#element, "p", "question", record.question);
+    const question = add(this.#element, "p", "question");
+    for (const image of record.images) addImage(question, image);
+    question.append(record.question);
     this.#row = add(this.#element, "div", "lanes");
     this.#lanes = record.lanes.map((lane) => new Lane(this.#row, lane));
   }
@@ -37,18 +40,23 @@ export class Turn {
   // Its part of the history.
   get messages() {
     if (!this.answered) return [];
-    return [
-      { role: "user", content: this.record.question },
-      { role: "assistant", content: this.record.lanes[0].content },
-    ];
+    return [this.#userMessage, { role: "assistant", content: this.record.lanes[0].content }];
+  }
+
+  get #userMessage() {
+    const { question, images } = this.record;
+    if (!images.length) return { role: "user", content: question };
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    return { role: "user", content: question ? [...parts, { type: "text", text: question }] : parts };
   }
 
   remove() {
     this.#element.remove();
   }
 
-  async run(api, { history, options, race, card, signal }) {
-    const request = { ...options, messages: [...history, { role: "user", content: this.record.question }] };
+  async run(api, { system, history, options, race, card, signal }) {
+    const opening = system ? [{ role: "system", content: system }] : [];
+    const request = { ...options, messages: [...opening, ...history, this.#userMessage] };
     const drafts = card?.drafter !== null;
     const racing = race && drafts;
     if (racing) request.seed = Math.floor(Math.random() * 2 ** 31); // so that sampled lanes agree too

@@ -66,5 +66,6 @@ class OpenAiRoutes:
             "max_model_len": ready.max_model_len,
             "drafter": ready.drafter,
             "draft_tokens": ready.draft_tokens,
+            "vision": ready.sees,
             "sampling_defaults": {**ready.sampling_defaults, **service.config.sampling},
         }
