@@ -89,6 +89,7 @@ SERVER_FLAGS = {
     "replicas": 1,
     "ray_address": None,
     "drain_seconds": 30,
+    "log_level": "info",
     "max_body_bytes": 33_554_432,
     "max_json_depth": 64,
     "max_json_objects": 20_000,

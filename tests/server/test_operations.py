@@ -164,7 +164,8 @@ def test_a_drain_that_runs_out_tells_open_requests_and_ends_quietly(model):
         check_that_open_requests_are_told(server, "shutting down", server.process.terminate)
         assert read_to_the_end(unfinished).startswith(b"HTTP/1.1 503")
         assert server.process.wait(10) == 0
-    assert server.log == []
+    assert [line for line in server.log if not line.startswith("time=")] == []
+    assert sum(" status=503 " in line for line in server.log if "method=POST" in line) == 3
 
 
 def test_the_front_never_loads_pytorch(reciter):

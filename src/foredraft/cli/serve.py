@@ -10,6 +10,7 @@ from typer import Option
 from foredraft.cli import terminal
 from foredraft.cli.idle import IdleOptions
 from foredraft.cli.options import ModelArgument, ModelDefaultOptions
+from foredraft.cli.server_log import LogLevel, showing_requests
 from foredraft.core.errors import OptionError
 from foredraft.server.settings import ServerConfig
 
@@ -91,6 +92,10 @@ def serve(
     options: IdleOptions,
     sampling: ModelDefaultOptions,
     name: ModelArgument = None,
+    log_level: Annotated[
+        LogLevel,
+        Option(case_sensitive=False, help="info has a line for each request; warning only for those that fail."),
+    ] = "info",
 ) -> None:
     """Serve OpenAI's API, and a chat page at /."""
     engine = options.with_model(name).config()
@@ -102,7 +107,8 @@ def serve(
     from foredraft.server.process.child import EngineDiedError
 
     try:
-        run.serve(engine, config, lambda url: terminal.note(ANNOUNCEMENT + url))
+        with showing_requests(log_level):
+            run.serve(engine, config, lambda url: terminal.note(ANNOUNCEMENT + url))
     except EngineDiedError as error:
         terminal.report_error(str(error))
         raise typer.Exit(1) from error

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -33,6 +34,7 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
 
 
 def error_response(error: ApiError, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+    HTTPConnection(scope).state.refusal = error
     return json_response(_error_shape(scope)(error), error.status, headers or _ERROR_HEADERS.get(error.status))
 
 

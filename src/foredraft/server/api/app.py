@@ -9,6 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
+from foredraft.server.api.access_log import AccessLog
 from foredraft.server.api.answers import error_response, json_response
 from foredraft.server.api.anthropic.routes import AnthropicRoutes
 from foredraft.server.api.body import JsonRoute
@@ -41,6 +42,7 @@ def create_app(link: EngineLink, config: ServerConfig, model: str) -> FastAPI:
     app.router.route_class = JsonRoute
     app.state.config, app.state.link, app.state.uploads = config, link, Uploads(config)
     _add_guards(app, config)
+    app.add_middleware(AccessLog, polled_paths={"/metrics", *_OPEN_PATHS})  # outside the guards, to see their refusals
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
     service, operations = Service(link, config, model), _Operations(link)

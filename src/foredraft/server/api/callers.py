@@ -17,6 +17,7 @@ class Caller:
     name: str
     key_digest: bytes
     is_owner: bool  # whether it may see figures that count other callers' requests
+    key_number: int | None = None  # its key's place among the server's, from 1
 
     def claim(self, task: Generate) -> Generate:
         """Digests have one length, so no salt can make one key pass for another."""
@@ -32,7 +33,8 @@ class KeyCheck:
         # Looked up by digest, so the time of a comparison tells nothing about a key.
         digests = dict.fromkeys(_digest(key.encode(errors="surrogateescape")) for key in api_keys)
         self._callers = {
-            digest: Caller(f"key {number}", digest, is_owner=number == 1) for number, digest in enumerate(digests, 1)
+            digest: Caller(f"key {number}", digest, is_owner=number == 1, key_number=number)
+            for number, digest in enumerate(digests, 1)
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+from foredraft.server.errors import ApiError
 from foredraft.server.metrics import Metrics
 from foredraft.server.process.link import Job
 from foredraft.tasks.events import Narrator, Progress, Usage
@@ -20,6 +21,10 @@ class Generation:
         self.started = started
         self.usage = Usage(prompt=sum(map(len, accepted.prompt_tokens)))
         self.token_ids: list[list[int]] = [[] for _ in range(task.num_choices)]
+        self.first_token_at: float | None = None
+        self.finish_reasons: set[str] = set()
+        self.failure: ApiError | None = None
+        self._num_steps = 0
         self._job = job
         self._metrics = metrics
         self._narrators = [Narrator.of(task, accepted, whole_calls=whole_calls) for _ in self.token_ids]
@@ -29,9 +34,19 @@ class Generation:
     def is_over(self) -> bool:
         return not self._num_open
 
+    @property
+    def accept_length(self) -> float:
+        """A choice's first token comes from its prompt's pass, which is no step."""
+        num_begun = sum(map(bool, self.token_ids))
+        return (self.usage.completion - num_begun) / self._num_steps if self._num_steps else 1.0
+
     async def next(self) -> Progress:
         """It loses nothing if it is cancelled."""
-        output: Output = await self._job.next()
+        try:
+            output: Output = await self._job.next()
+        except ApiError as error:
+            self.failure = error
+            raise
         if self.task.only_scores:
             output = replace(output, text="", token_ids=[], logprobs=[], finish_reason="length")
         self._num_open -= output.finish_reason is not None
@@ -41,7 +56,10 @@ class Generation:
 
     def _count(self, output: Output) -> None:
         usage, metrics, step, seconds = self.usage, self._metrics, output.step, time.monotonic() - self.started
-        if not self.token_ids[output.index]:
+        if self.token_ids[output.index]:
+            self._num_steps += 1
+        else:
+            self.first_token_at = self.first_token_at or self.started + seconds
             metrics.first_token.observe(seconds)
             if output.index % self.task.n == 0:  # a prompt counts once for all of its choices
                 usage.cached += output.cached_tokens
@@ -55,6 +73,7 @@ class Generation:
         metrics.generated_tokens.inc(len(output.token_ids))
         metrics.record_step(step, len(output.token_ids))
         if output.finish_reason:
+            self.finish_reasons.add(output.finish_reason)
             usage.reasoning += output.reasoning_tokens
             metrics.finished.labels(output.finish_reason).inc()
             metrics.latency.observe(seconds)

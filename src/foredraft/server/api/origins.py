@@ -13,7 +13,7 @@ from foredraft.server.errors import ApiError
 from foredraft.server.settings import ServerConfig
 
 # A browser lets another site's page send a header of its own only after a preflight, which that page fails.
-_PAGE_HEADER = "x-foredraft-page"
+PAGE_HEADER = "x-foredraft-page"
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")  # nobody can register a name under these
 _NAME_AND_PORT = re.compile(r"(.*?)(?::([0-9]+))?")
 
@@ -60,7 +60,7 @@ class OriginCheck:
         if self._is_allowed(f"http://{host}") or self._is_allowed(f"https://{host}"):
             return False
         if headers.get("origin") == f"http://{host}":
-            is_proxied = _PAGE_HEADER in headers or "x-forwarded-for" in headers
+            is_proxied = PAGE_HEADER in headers or "x-forwarded-for" in headers
             if port or not is_proxied:
                 return True
         if port and _is_from_plain_page(headers):  # a page's GET has no Origin
@@ -82,7 +82,7 @@ def _is_same_origin(origin: str, host: str, headers: Headers) -> bool:
     return (
         origin.partition("://")[2] in (host or None, headers.get("x-forwarded-host"))
         or headers.get("sec-fetch-site") == "same-origin"
-        or _PAGE_HEADER in headers
+        or PAGE_HEADER in headers
     )
 
 

@@ -42,7 +42,9 @@ class Service:
         self._check_token_lists(task)
         task = request.user.claim(task)
         started, job = time.monotonic(), await self._open(request, task)
-        return Generation(task, job, await job.next(), self._link.metrics, started, whole_calls=whole_calls)
+        generation = Generation(task, job, await job.next(), self._link.metrics, started, whole_calls=whole_calls)
+        request.state.generation = generation
+        return generation
 
     async def _open(self, request: Request, task: Task) -> Job:
         prompt = task.prompts if isinstance(task, Generate) else task.prompt if isinstance(task, Tokenize) else None
