@@ -42,6 +42,8 @@ NUM_REVIEWS = 200
 ONLY_PARSED = (
     "make ",
     "pip install ",
+    "docker ",
+    "sudo ",
     "foredraft serve Qwen/Qwen3-8B ",  # for a GPU
     "foredraft serve --replicas ",  # starts Ray
     "python benchmarks/",  # these time real models
@@ -225,7 +227,12 @@ def parse_python(words):
     assert set(re.findall(r"--[\w-]+", " ".join(words))) <= known
 
 
+def parse_deployment(words):
+    assert all((ROOT / word).exists() for word in words if word.startswith("deploy/"))
+
+
 PARSERS = {"foredraft": parse_ours, "make": parse_make, "pip": parse_pip, "python": parse_python}
+PARSERS |= {"docker": parse_deployment, "sudo": parse_deployment}
 
 
 class LlamaCpp:
@@ -318,6 +325,17 @@ def test_files_and_make_targets_that_the_manual_names_exist():
     for span in spans:
         if span.startswith("make "):
             parse_make(shlex.split(span)[1:])
+
+
+def test_the_guide_for_switching_has_only_our_commands_and_flags_in_our_column():
+    rows = [line.split(" | ") for line in prose(ROOT / "docs/switching.md").splitlines() if line.startswith("| `")]
+    spans = [shlex.split(span.partition(" < ")[0]) for _, ours in rows for span in re.findall(r"`([^`]+)`", ours)]
+    commands = [words[1:] for words in spans if words[0] == "foredraft"]
+    assert len(commands) > 15
+    for words in commands:
+        parse_ours(words)
+    flags = {flag for command in surface.COMMANDS for flag in surface.flags(command)}
+    assert {words[0] for words in spans if words[0].startswith("-")} <= flags
 
 
 def test_pages_that_the_code_names_exist():
