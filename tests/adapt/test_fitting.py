@@ -88,6 +88,14 @@ def test_a_new_token_gets_its_rows_from_its_pieces_and_its_share_from_the_replie
     assert biases[AB] > biases[a] + 1 > biases[AZ] + 2
 
 
+def test_a_fine_tune_lends_its_own_embedding(tiny_llama, tiny_bundle, tmp_path):
+    name = "model.embed_tokens.weight"
+    embedding = 1.05 * tiny.target().state_dict()[name]
+    tuned = tiny.edited_copy(tiny_llama, tmp_path / "tuned", tensors={name: embedding})
+    _, result = fitted(loaded_target(tuned), tmp_path)
+    torch.testing.assert_close(result.tensors[EMBEDDING], embedding.bfloat16())
+
+
 def test_two_vocabularies_line_up_by_characters(tiny_llama, merging):
     passage = Passage("xab", "abcd", thinks=False)
     found = []

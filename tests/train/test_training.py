@@ -183,7 +183,7 @@ def test_a_run_that_was_filling_its_room_resumes_with_writing(tiny_llama, tmp_pa
 def interrupted_before_learning(model, out, monkeypatch):
     """It has written for 20 of its 100 seconds."""
 
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

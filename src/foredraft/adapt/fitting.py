@@ -31,7 +31,7 @@ from foredraft.target.spec import TargetSpec
 
 FUSION = "fc.weight"
 
-_PENALTY = 0.1  # of the rows
+_PENALTY = 0.3  # in rows, for each of the features
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _fit_fusion(loaded: Loaded, spec: DSparkSpec, reading: Reading, source: Sour
     for rows in inputs:  # the drafter norms what it has fused, so a row's length is free
         rows.copy_(functional.rms_norm(rows * scales, scales.shape))
         yield
-    joined = torch.cat(inputs)
     prior = (bundled / scales).T if bundled.shape[1] == spec.feature_size else None  # it may be a fine-tune
-    weights = yield from ridge(loaded.target.ops, joined, torch.cat(outputs), _PENALTY * len(joined), prior)
+    penalty = _PENALTY * spec.feature_size
+    weights = yield from ridge(loaded.target.ops, torch.cat(inputs), torch.cat(outputs), penalty, prior)
     return (weights.T * scales).contiguous()

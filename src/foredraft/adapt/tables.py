@@ -27,6 +27,7 @@ _PENALTY = 0.05  # of the rows
 _MEAN_SHARE_IN = 0.5  # of the pieces' mean in a token that is read; the rest is its last piece
 _MEAN_SHARE_OUT = 0.3  # and in one that is guessed, whose rest is its first piece
 _UNSEEN_COUNT = 0.05  # for a token of several pieces, where one that the drafter knows starts at 1
+_MOST_DRIFT = 0.25  # of the variance
 _EARLY_TOKENS = 6000  # vocabularies list their commonest tokens first
 
 
@@ -62,6 +63,9 @@ def fit_tables(
 ) -> Pieces[tuple[dict[str, Tensor], Tensor]]:
     """The tables, and the tokens of the head's rows."""
     texts = yield from token_texts(loaded.tokenizer, spec.vocab_size)
+    drafted_ids = bundled[TOKEN_OFFSETS] + torch.arange(len(bundled[TOKEN_OFFSETS]))
+    if texts == source.texts and _has_kept_its_embedding(loaded.target, source):
+        return (yield from _borrowed(loaded.target, spec, bundled_mask, drafted_ids)), drafted_ids
     source_ids = {text: id for id, text in enumerate(source.texts) if text}
     twins = {id: source_ids[text] for id, text in enumerate(texts) if text in source_ids}
     embedding, is_known = yield from _source_embedding(loaded.target, source, twins)
@@ -77,7 +81,6 @@ def fit_tables(
     tables = {EMBEDDING: torch.cat(embedded), MARKOV_IN: torch.cat(markov_in)}
     yield
 
-    drafted_ids = bundled[TOKEN_OFFSETS] + torch.arange(len(bundled[TOKEN_OFFSETS]))
     markov_out = torch.zeros(len(embedding), spec.rank).index_copy_(0, drafted_ids, bundled[MARKOV_OUT])
     token_ids, log_shares = _vocabulary(spec, spellings, drafted_ids, samples)
     yield
@@ -85,6 +88,25 @@ def fit_tables(
     tables[HEAD] = head.addr_(log_shares, source.constant).to(STORED_DTYPE)
     tables[MARKOV_OUT] = spellings.blend(markov_out, token_ids, 0, _MEAN_SHARE_OUT)
     return tables, token_ids
+
+
+def _has_kept_its_embedding(target: Target, source: Source) -> bool:
+    """As a fine-tune of the source has. Its rows are then better than the shipped ones, which are rounded."""
+    rows = target.embedding.rows(source.embedded_ids.tolist()).cpu()
+    if rows.shape != source.embedding.shape:
+        return False
+    return bool((rows - source.embedding).square().mean() < _MOST_DRIFT * source.embedding.var(0).mean())
+
+
+def _borrowed(target: Target, spec: DSparkSpec, bundled_mask: int, drafted_ids: Tensor) -> Pieces[dict[str, Tensor]]:
+    parts = []
+    for ids in torch.arange(spec.vocab_size).split(_TOKENS_AT_ONCE):
+        parts.append(target.embedding.rows(ids.tolist()).to("cpu", STORED_DTYPE))
+        yield
+    embedding = torch.cat(parts)
+    head = embedding[drafted_ids]
+    embedding[spec.mask_token] = embedding[bundled_mask].clone()
+    return {EMBEDDING: embedding, HEAD: head}
 
 
 def _source_embedding(target: Target, source: Source, twins: Mapping[int, int]) -> Pieces[tuple[Tensor, Tensor]]:
@@ -101,8 +123,7 @@ def _source_embedding(target: Target, source: Source, twins: Mapping[int, int]) 
     centre = inputs.mean(0)
     scale = 1 / inputs.sub_(centre).square().mean().sqrt().clamp(min=1e-12)
     outputs = embedding[source_ids[is_shipped]] - mean
-    prior = torch.eye(len(mean)) if len(centre) == len(mean) else None  # it may be a fine-tune
-    weights = yield from ridge(target.ops, inputs.mul_(scale), outputs, _PENALTY * len(inputs), prior)
+    weights = yield from ridge(target.ops, inputs.mul_(scale), outputs, _PENALTY * len(inputs))
     for start in range(0, int((~is_shipped).sum()), _TOKENS_AT_ONCE):
         own, ids = (each[~is_shipped][start : start + _TOKENS_AT_ONCE] for each in (own_ids, source_ids))
         embedding[ids] = mean + target.ops.matmul((target.embedding.rows(own.tolist()).cpu() - centre) * scale, weights)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Recipe:
-    reply_share: float = 0.45  # of the time; the rest is for learning
-    reading_share: float = 0.45  # the most for the passages that a start is fitted on, which stand in for replies
-    least_writing_share: float = 0.35  # of the replies' share, however long the passages took
+    reply_share: float = 0.45  # of the time that the passages leave; the rest is for learning
+    reading_share: float = 0.45  # of the time, at most, for the passages that a start is fitted on
     max_reply_tokens: int = 256
     max_length: int = 2304  # of prompt and reply
     repeat_temperature: float = 0.7  # for a prompt's second and later replies; its first is greedy
@@ -36,17 +35,20 @@ class Recipe:
     table_rate: float = 2e-2
     weight_decay: float = 0.3
     embedding_share: float = 1.0  # of the table rate, in units of a row's size, for a fitted drafter's own embedding
-    head_share: float = 0.2  # and for its head
+    head_share: float = 0.4  # and for its head
+    fitted_rate_share: float = 0.4  # of the rates of matrices and vectors, where a run starts from a fit
 
     @property
     def max_draft_tokens(self) -> int:
         return self.blocks_per_batch[0][0]
 
-    def writing_seconds(self, work: float, reading_seconds: float) -> float:
-        return max(self.reply_share * work - reading_seconds, self.least_writing_share * self.reply_share * work)
-
     def batches_per_step(self, learning_seconds: float) -> int:
         return max(1, round((max(0, learning_seconds) / self.seconds_for_one_batch) ** 0.5))
+
+    def for_a_fit(self) -> "Recipe":
+        """Its layers are trained already, and the full rates would first undo some of that."""
+        share = self.fitted_rate_share
+        return replace(self, matrix_rate=share * self.matrix_rate, vector_rate=share * self.vector_rate)
 
     def for_blocks_of(self, draft_tokens: int) -> "Recipe":
         """For a drafter that was made with drafts of another length, at which other engines will serve it."""

@@ -22,6 +22,8 @@ SHARD_BYTES = 64_000_000
 
 _SAVE_SECONDS = 60
 _LONGEST_REPLY_SECONDS = 180  # a kill loses the unfinished replies, so none may take longer
+_ALWAYS_GIVEN_SECONDS = 30  # to a reply, so that the shortest run still writes several at once
+_LEAST_WRITTEN_SHARE = 0.6  # of a reply in a short run, whose time would otherwise go to prompts
 _HELD_OUT_DISK_SHARE = 0.2
 _HELD_OUT_EVERY = 8  # of the first requests
 
@@ -35,7 +37,7 @@ class ReplyWriter:
     def __init__(self, loaded: Loaded, taps: Sequence[int], pool: PromptPool, recipe: Recipe, *, raw: bool) -> None:
         """Raises the first prompt's error if none is usable."""
         self._recorder = Recorder([*taps, loaded.target.spec.num_layers], STORED_DTYPE)
-        self.engine = replace(loaded, drafters=[self._recorder], planned=False).uncached().engine()
+        self.engine = replace(loaded, drafters=[self._recorder], planned=False).engine()
         self.token_bytes = len(self._recorder.taps) * loaded.target.spec.hidden_size * STORED_DTYPE.itemsize
         self._pool = pool
         self._recipe = recipe
@@ -58,12 +60,11 @@ class ReplyWriter:
         started = time.monotonic() - self.counts["seconds"]
         saved_at = self.counts["seconds"]
         step_seconds = 0.0
+        longest_reply = min(_LONGEST_REPLY_SECONDS, max(_ALWAYS_GIVEN_SECONDS, seconds / _LEAST_WRITTEN_SHARE))
         unsaved = list[tuple[Sample, int | None]]()
         for step in itertools.count():
             # Requests join one by one, so that a short run is not spent on prefill alone, and while steps are quick.
-            has_time = step_seconds * self._recipe.max_reply_tokens < _LONGEST_REPLY_SECONDS and (
-                step % 2 == 0 or step > 128
-            )
+            has_time = step_seconds * self._recipe.max_reply_tokens < longest_reply and (step % 2 == 0 or step > 128)
             if not self._running or (has_time and len(self._running) < self.engine.limits.max_num_seqs):
                 self._submit()
             self.engine.step()

@@ -92,8 +92,7 @@ class Run:
                 rows = self._writer.engine.limits.max_rows
                 calibrating.read(reading, rows, job.recipe.reading_share * times.work, times.work, report)
             turns = Turns(self._writer, reading, self._room, times, report)
-            writing = job.recipe.writing_seconds(times.work, reading.seconds)
-            learner = turns.take(self._learner, writing, has_learner=self._folder.start_path.exists())
+            learner = turns.take(self._learner, job.recipe.reply_share, has_learner=self._folder.start_path.exists())
             report(1, "Measuring on held-out replies")
             learner.blend()
             record = self._record(learner, times.measuring)
@@ -177,6 +176,8 @@ class Run:
         start = Start(groups["bases"], groups["scales"], **groups["ids"])
         parameters = Parameters(target, self._spec, self.ops, start, groups["values"])
         recipe = self._job.recipe.for_blocks_of(self._spec.trained_tokens)
+        if self._design.is_fitted:
+            recipe = recipe.for_a_fit()
         has_much_to_forget = self._job.init and not self._is_fitted
         return Learner(parameters, recipe, self._folder.progress_path, blend_with=path if has_much_to_forget else None)
 

@@ -18,8 +18,8 @@ Report = Callable[[float, str], None]
 class Timetable:
     """Deals a run's seconds of work to writing and learning. All count over the run's resumptions."""
 
-    def __init__(self, work: float, writing: float, spent: float) -> None:
-        self.writing = writing
+    def __init__(self, work: float, reply_share: float, spent: float) -> None:
+        self.writing = reply_share * work
         self._work = work
         self._began_at = time.monotonic() - spent
 
@@ -39,7 +39,7 @@ class Turns:
         self._report = report
         self._learner: Learner | None = None
 
-    def take(self, open_learner: Callable[[], Learner], writing_seconds: float, *, has_learner: bool) -> Learner:
+    def take(self, open_learner: Callable[[], Learner], reply_share: float, *, has_learner: bool) -> Learner:
         """Spend the time. A run's first learner is made from replies, so it is opened only once there are some."""
         opened_at = time.monotonic()
         learner = self._learner = open_learner() if has_learner else None
@@ -47,7 +47,7 @@ class Turns:
             return learner
         self._require_time_to_learn()
         spent = self._written + self._learned + time.monotonic() - opened_at
-        timetable = Timetable(self._times.work - self._reading.seconds, writing_seconds, spent)
+        timetable = Timetable(self._times.work - self._reading.seconds, reply_share, spent)
         # A run that resumes while it first fills its room goes on with that, or it would overfit the replies it has.
         is_filling = self._free_bytes > self._room * _ROUND_SHARE and self._written < timetable.writing
         if not learner or not self._writer.learned.samples or is_filling:
