@@ -82,6 +82,9 @@ def test_refusals_and_failures_are_logged_and_polls_only_for_debugging(server, l
     ]:
         server.http.get(path, headers=headers)
         assert outcome(logged()) == ("200", level, None)
+    for headers, level in (({}, "DEBUG"), ({"x-api-key": "a guess"}, "WARNING")):
+        server.http.get("/v1/models", headers=headers | {"X-Foredraft-Page": "1"})
+        assert outcome(logged()) == ("401", level, "invalid_api_key")
     monkeypatch.setattr(server.link, "open", None)
     assert server.complete(KEY | {"Connection": "close"}).status_code == 500
     assert outcome(logged()) == ("500", "ERROR", None)

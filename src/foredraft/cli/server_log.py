@@ -21,8 +21,9 @@ class _RequestHandler(logging.Handler):
 def showing_requests(level: LogLevel) -> Iterator[None]:
     """The level is also set on the notes' handler, since the engine's records pass no logger's level on their way."""
     requests, handler = logging.getLogger("foredraft.server.api.access_log"), _RequestHandler()
-    levels = {each: each.level for each in (requests, *logging.getLogger("foredraft").handlers)}
-    for each in levels:
+    gates: list[logging.Logger | logging.Handler] = [requests, *logging.getLogger("foredraft").handlers]
+    levels = {each: each.level for each in gates}
+    for each in gates:
         each.setLevel(level.upper())
     requests.addHandler(handler)
     requests.propagate = False

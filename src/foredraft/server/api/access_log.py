@@ -50,9 +50,12 @@ class AccessLog:
     def _level(self, scope: Scope, status: int) -> int:
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return logging.ERROR
+        headers = Headers(scope=scope)
+        is_pages_poll = scope["path"] == "/v1/models" and PAGE_HEADER in headers
+        if is_pages_poll and "authorization" not in headers and "x-api-key" not in headers:
+            return logging.DEBUG  # a page that waits for its key is refused every two seconds
         if status >= HTTPStatus.BAD_REQUEST and status != _CLIENT_LEFT:
             return logging.WARNING
-        is_pages_poll = scope["path"] == "/v1/models" and PAGE_HEADER in Headers(scope=scope)
         return logging.DEBUG if is_pages_poll or scope["path"] in self._polled_paths else logging.INFO
 
 
