@@ -1,12 +1,9 @@
 """The Python API."""
 
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import starmap
-from typing import Any, Literal, NamedTuple, Self, Unpack, cast, overload
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 from foredraft.chat.conversation import Conversation
 from foredraft.core.config import (
@@ -19,45 +16,18 @@ from foredraft.core.config import (
     EngineConfig,
     Name,
 )
-from foredraft.core.errors import ForedraftError, OptionError, PromptError, blaming
+from foredraft.core.errors import OptionError, PromptError, blaming
 from foredraft.core.request import GREEDY_BY_DEFAULT, Completion, Delta, Failure, Query, SamplingParams
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
-from foredraft.engine.reply import Reply
-from foredraft.tasks.answers import Answer, Desk
 from foredraft.tasks.errors import in_one_line
 from foredraft.tasks.options import ReplyKeywords, ReplyOptions, overridden
 from foredraft.tasks.preparation import Prepared, Preparer
+from foredraft.tasks.sharing import SharedEngine, Waiting
 from foredraft.tasks.task import Generate
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-_CLOSED = "this LLM is closed; make a new one"
-
-
-class _Waiting(NamedTuple):
-    id: str | int
-    origin: str  # for its errors
-    prepare: Callable[[Preparer], tuple[Generate, Prepared]]
-
-
-class _Intake:
-    """The queries that wait. An error ends them, and is kept until the running ones are answered."""
-
-    def __init__(self, queue: Iterator[_Waiting]) -> None:
-        self._queue = queue
-        self.error: Exception | None = None
-
-    def take(self) -> _Waiting | None:
-        try:
-            return None if self.error else next(self._queue, None)
-        except Exception as error:  # from the caller's own iterator
-            self.stop(error)
-            return None
-
-    def stop(self, error: Exception) -> None:
-        self.error = self.error or error
 
 
 class LLM:
@@ -119,24 +89,18 @@ class LLM:
             reasoning=reasoning,
             chat_template_kwargs=chat_template_kwargs,
         )
-        self._adopt(load(config).engine())
+        self._shared = SharedEngine(load(config).engine())
 
     @classmethod
     def _around(cls, engine: Engine) -> Self:
         """For the commands, which load their own."""
         llm = cls.__new__(cls)
-        llm._adopt(engine)
+        llm._shared = SharedEngine(engine)
         return llm
 
-    def _adopt(self, engine: Engine) -> None:
-        self._engine: Engine | None = engine
-        self._desk: Desk | None = Desk(engine)
-        self._num_seats = engine.limits.max_num_seqs
-        # The garbage collector can close an abandoned stream on any thread, even in the middle of a step.
-        # So the lock is re-entrant, and replies wait in `_leaving` until the engine is not in use.
-        self._lock = threading.RLock()
-        self._in_use = False
-        self._leaving: list[Reply] = []
+    @property
+    def _engine(self) -> Engine | None:
+        return self._shared.engine
 
     def __enter__(self) -> Self:
         return self
@@ -146,11 +110,7 @@ class LLM:
 
     def close(self) -> None:
         """Free the weights and the cache."""
-        with self._lock:
-            if self._engine:
-                self._engine.target.group.close()
-            self._engine = None
-            self._desk = None
+        self._shared.close()
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: Params = None, **options: Unpack[ReplyKeywords]
@@ -201,7 +161,7 @@ class LLM:
         if isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple):
             return self._complete_all("conversations", task_of, messages, params)
         task = task_of(cast(Conversation, messages), _checked(params))
-        (completion,) = self._results(iter([_Waiting(0, "", partial(_prepared, task))]), return_errors=False)
+        (completion,) = self._shared.results(iter([Waiting(0, "", partial(_prepared, task))]), return_errors=False)
         return cast(Completion, completion)
 
     def stream(
@@ -219,7 +179,7 @@ class LLM:
         """
         task = _task(messages, params, ReplyOptions.of(_keywords(options, reasoning, chat_template_kwargs)))
         with in_one_line():
-            return self._deltas(task, self._open_desk().preparer.checked(task))
+            return self._shared.deltas(task, self._shared.preparer.checked(task))
 
     def as_completed(
         self,
@@ -245,11 +205,11 @@ class LLM:
             own = ReplyOptions.of(overridden(keywords, query.options)) if query.options else shared
             return _prepared(_task(query.prompt, query.params or params, own), preparer)
 
-        def waiting(index: int, given: object) -> _Waiting:
+        def waiting(index: int, given: object) -> Waiting:
             query = given if isinstance(given, Query) else Query(given)
-            return _Waiting(index if query.id is None else query.id, f"queries[{index}]", partial(prepare, query))
+            return Waiting(index if query.id is None else query.id, f"queries[{index}]", partial(prepare, query))
 
-        return self._results(starmap(waiting, enumerate(queries)), return_errors=return_errors)
+        return self._shared.results(starmap(waiting, enumerate(queries)), return_errors=return_errors)
 
     def _complete_all(
         self, name: str, task_of: Callable[[Any, SamplingParams], Generate], prompts: Sequence[Any], params: Params
@@ -258,112 +218,15 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise OptionError(f"there are {len(prompts)} {name} but {len(each)} params; give one, or one for each")
-        preparer = self._open_desk().preparer
+        preparer = self._shared.preparer
         waiting = []
         for index, prompt in enumerate(prompts):
             origin = f"{name}[{index}]"
             with blaming(origin), in_one_line():
                 task = task_of(list(prompt) if isinstance(prompt, Iterator) else prompt, _checked(each[index]))
-                waiting.append(_Waiting(index, origin, partial(_when_due, task, preparer.deferred(task))))
-        by_index = {result.id: result for result in self._results(iter(waiting), return_errors=False)}
+                waiting.append(Waiting(index, origin, partial(_when_due, task, preparer.deferred(task))))
+        by_index = {result.id: result for result in self._shared.results(iter(waiting), return_errors=False)}
         return [cast(Completion, by_index[index]) for index in range(len(waiting))]
-
-    def _results(
-        self, queue: Iterator[_Waiting], *, return_errors: bool
-    ) -> Generator[Completion | Failure, None, None]:
-        intake = _Intake(queue)
-        with closing(self._as_they_finish(intake)) as results:
-            for result in results:
-                if isinstance(result, Failure) and not return_errors:
-                    intake.stop(result.error)
-                else:
-                    yield result
-        if intake.error:
-            raise intake.error
-
-    def _as_they_finish(self, intake: _Intake) -> Generator[Completion | Failure, None, None]:
-        running: dict[Answer, _Waiting] = {}
-        try:
-            while True:
-                while len(running) < self._num_seats and (waiting := intake.take()):
-                    if isinstance(started := self._start(waiting), Failure):
-                        yield started
-                    else:
-                        running[started] = waiting
-                if not running:
-                    return
-                self._advance([answer.reply for answer in running])
-                for answer in [answer for answer in running if answer.reply.finish_reason]:
-                    yield _result(answer, running.pop(answer).id)
-        finally:
-            self._release([answer.reply for answer in running])
-
-    def _start(self, waiting: _Waiting) -> Answer | Failure:
-        """It is prepared outside the lock, so that other threads decode while a vision tower runs."""
-        preparer = self._open_desk().preparer
-        try:
-            with blaming(waiting.origin), in_one_line():
-                task, prepared = waiting.prepare(preparer)
-        except ForedraftError as error:
-            return Failure(id=waiting.id, error=type(error)(str(error)))  # with no traceback, which holds the weights
-        return self._submit(task, prepared)
-
-    def _deltas(self, task: Generate, prepare: Callable[[], Prepared]) -> Generator[Delta, None, None]:
-        with in_one_line():
-            answer = self._submit(task, prepare())
-        try:
-            while True:
-                with self._lock:
-                    self._advance([answer.reply])
-                    delta, is_last = answer.delta(), answer.reply.finish_reason is not None
-                if delta and is_last:
-                    yield replace(delta, completion=answer.completion(0))
-                    return
-                if delta:
-                    yield delta
-        finally:
-            self._release([answer.reply])
-
-    def _submit(self, task: Generate, prepared: Prepared) -> Answer:
-        with self._open():
-            (answer,) = self._open_desk().submit(task, prepared)
-        return answer
-
-    def _advance(self, replies: Sequence[Reply]) -> None:
-        with self._open() as engine:
-            if not any(reply.finish_reason for reply in replies):  # another thread's step may have finished one
-                if not all(map(engine.is_running, replies)):
-                    raise ForedraftError("the request was lost when a step was interrupted; send it again")
-                engine.step()
-
-    def _release(self, replies: Sequence[Reply]) -> None:
-        with self._lock:
-            self._leaving += replies
-            self._release_leaving()
-
-    def _open_desk(self) -> Desk:
-        """Keep it in no generator's variable: a suspended one must not keep the weights alive after close()."""
-        if (desk := self._desk) is None:
-            raise ForedraftError(_CLOSED)
-        return desk
-
-    @contextmanager
-    def _open(self) -> Iterator[Engine]:
-        with self._lock:
-            if self._engine is None:
-                raise ForedraftError(_CLOSED)
-            self._in_use = True
-            try:
-                yield self._engine
-            finally:
-                self._in_use = False
-                self._release_leaving()
-
-    def _release_leaving(self) -> None:
-        if self._leaving and self._engine and not self._in_use:
-            with self._open() as engine:
-                while self._leaving:
-                    engine.release(self._leaving.pop())
 
 
 def _keywords(options: ReplyKeywords, reasoning: str, variables: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -391,10 +254,3 @@ def _prepared(task: Generate, preparer: Preparer) -> tuple[Generate, Prepared]:
 
 def _when_due(task: Generate, prepare: Callable[[], Prepared], _: Preparer) -> tuple[Generate, Prepared]:
     return task, prepare()
-
-
-def _result(answer: Answer, id: str | int) -> Completion | Failure:
-    try:
-        return answer.completion(id)
-    except ForedraftError as error:
-        return Failure(id=id, error=error)
