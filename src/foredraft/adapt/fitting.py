@@ -115,8 +115,8 @@ def _fit_fusion(loaded: Loaded, spec: DSparkSpec, reading: Reading, source: Sour
     if not inputs:
         raise TrainingError("the model's context is too short for the text that a drafter is fitted on")
     scales = (squares / sum(map(len, inputs))).clamp(min=1e-12).rsqrt()
-    for rows in inputs:  # the drafter norms what it has fused, so a row's length is free
-        rows.copy_(functional.rms_norm(rows * scales, scales.shape))
+    for states in inputs:  # the drafter norms what it has fused, so a row's length is free
+        states.copy_(functional.rms_norm(states * scales, scales.shape))
         yield
     prior = (bundled / scales).T if bundled.shape[1] == spec.feature_size else None  # it may be a fine-tune
     penalty = _PENALTY * spec.feature_size

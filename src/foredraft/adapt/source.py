@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class Source:
             step = _STEPS[name] * (rows - mean).std()
             codes = ((rows - mean) / step).round().clamp(-127, 127).to(torch.int8)
             arrays |= {name: codes, f"{name}_step": step, f"{name}_mean": mean}
-        as_numpy = {name: tensor.numpy() for name, tensor in arrays.items()}
+        as_numpy: dict[str, Any] = {name: tensor.numpy() for name, tensor in arrays.items()}
         np.savez_compressed(folder / _ARRAYS_FILE, notes=np.frombuffer(notes.encode(), np.uint8), **as_numpy)
         (folder / _FINGERPRINT_FILE).write_text(json.dumps(asdict(fingerprint)) + "\n")
 

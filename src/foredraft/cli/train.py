@@ -73,7 +73,7 @@ def train(
     pool = pool_for_run(prompts or BUILT_IN, RunFolder(out, run_folder).record if out else {}, raw=raw)
     entry = None
     if out is None:
-        command = [lasting(config.model), config.lora and lasting(config.lora), config.weights]
+        command: list[object] = [lasting(config.model), config.lora and lasting(config.lora), config.weights]
         command += [config.reasoning, options.chat_template_kwargs]
         command += [method, init and lasting(init, DRAFTER_KEYWORDS), format, raw, pool.digest]
         entry = CacheEntry(Kind.DRAFTER, ["trained", *command], config.model, "trained, with its run")
