@@ -15,7 +15,7 @@ COMMANDS = COMMANDS | {f"cache {name}": command for name, command in COMMANDS["c
 def flags(command):
     """Each flag that `--help` lists, with its default."""
     options = (each for each in COMMANDS[command].params if each.param_type_name == "option" and not each.hidden)
-    return {flag: option.default for option in options for flag in option.opts}
+    return {flag: option.default for option in options for flag in (*option.opts, *option.secondary_opts)}
 
 
 def routes():
