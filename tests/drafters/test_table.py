@@ -133,7 +133,7 @@ def test_planned_trees_give_plain_decodings_tokens(loaded):
 def test_a_long_match_is_followed_past_a_later_and_shorter_one(loaded, where):
     table = TableDrafter(loaded.target)
     text = random.Random(0).sample(range(3, 200), 80)
-    decoy = [*text[37:40], 1]
+    decoy = [*text[32:40], 1]
     own = [*(text if where == "prompt" else []), *decoy, *text[:40]]
     quotable = text if where == "quotable" else ()
     draft = tree_after(engine_with(loaded), table, own, depth=31, least=0.2, quotable=quotable)

@@ -274,3 +274,34 @@ def test_a_windowed_drafter_shares_any_beginning_of_a_short_prompt(pairs, monkey
         complete(engine, [tiny.random_tokens(200, 0)], greedy(2))
         hits.append(complete(engine, [[*tiny.random_tokens(200, 0)[:70], 1, 2]], greedy(2))[0].cached_tokens)
     assert hits == [0, 64]
+
+
+@pytest.mark.parametrize("name", ["ngram", "hybrid with mtp", "sliding with windowed"])
+def test_the_default_cache_grows_to_hold_a_long_conversation(pairs, name, monkeypatch):
+    loaded = pairs(name)
+    least = max(1, loaded.target.cache_shape.seat_bytes) + loaded.target.cache_shape.page_bytes
+    monkeypatch.setattr("foredraft.engine.limits._PREFIX_SHARE_OF_WEIGHTS", 0)
+    monkeypatch.setattr("foredraft.engine.limits._LEAST_PREFIX_BYTES", 3 * least)
+    # The template takes back the last tokens of the first prompt, and another conversation comes in between.
+    prompts = [STORY[:226], STORY[1:200], STORY[:222] + STORY[:20]]
+
+    def last_hit(size):
+        engine = engine_with(loaded, loaded.drafters[0], 4, prefix_cache_bytes=size)
+        return [complete(engine, [prompt], greedy(2))[0].cached_tokens for prompt in prompts][-1]
+
+    assert last_hit(None) == 192
+    assert last_hit(3 * least) < 192
+
+
+@pytest.mark.parametrize("name", ["ngram", "hybrid with mtp", "sliding with windowed"])
+def test_a_client_that_gives_up_on_a_long_prompt_goes_on_from_there(pairs, name, monkeypatch):
+    monkeypatch.setattr("foredraft.engine.admission._WAYPOINT_TOKENS", 64)
+    loaded = pairs(name)
+    engine = engine_with(loaded, loaded.drafters[0], 4, prefix_cache_bytes=MUCH, max_num_batched_tokens=25)
+    abandoned = engine.submit(STORY, greedy(5))
+    while abandoned.request.num_cached < 135:
+        engine.step()
+    engine.release(abandoned)
+    (retried,) = complete(engine, [STORY], greedy(5))
+    assert retried.cached_tokens == 128
+    assert retried.token_ids == complete(engine_with(loaded), [STORY], greedy(5))[0].token_ids

@@ -16,6 +16,9 @@ from foredraft.core.sequence import Request
 KEPT_PROMPT_TOKENS = 8192
 """A prompt of up to so many tokens keeps all of its frames, so that a later one may part from it anywhere."""
 
+# The cache grows by room for so many of the longest that it has seen: an agent's, and that of one which it starts.
+_KEPT_CONVERSATIONS = 2
+
 
 class _Frame(NamedTuple):
     window: Window
@@ -29,6 +32,7 @@ _Entry = int | bytes | _Frame
 @dataclass(frozen=True, kw_only=True)
 class PrefixRules:
     capacity_bytes: int = 0  # for what no running request uses; 0 turns sharing off
+    growth_bytes: int = 0  # the most that long conversations may add to that
     page_bytes: int = 0  # in the layers that do not slide
     state_bytes: int = 0  # of a snapshot of recurrent states, if the target or the drafter has any
 
@@ -77,6 +81,7 @@ class PrefixCache:
         self._keys: dict[int, bytes] = {}
         self._states: dict[bytes, object] = {}  # by the key of the page that they follow
         self._idle = OrderedDict[_Entry, None]()  # the next to go first
+        self._longest_bytes = 0  # that one request has left behind
 
     @property
     def num_used(self) -> int:
@@ -209,6 +214,7 @@ class PrefixCache:
                 for window, places in resumptions.items():
                     (needed if place in places else spare).append(_Frame(window, known))
                 needed.append(known)
+        self._longest_bytes = max(self._longest_bytes, sum(map(self._bytes, needed)))
         self._refresh([*spare, *needed])
         self._evict(unpublished)
         self._trim()
@@ -266,7 +272,8 @@ class PrefixCache:
                     entry.window.idle.move_to_end(entry.page)
 
     def _trim(self) -> None:
-        excess = self.idle_bytes - self.rules.capacity_bytes
+        growth = min(_KEPT_CONVERSATIONS * self._longest_bytes, self.rules.growth_bytes)
+        excess = self.idle_bytes - self.rules.capacity_bytes - growth
         leaving: dict[_Entry, None] = {}
         for entry in self._idle:
             if excess <= 0:

@@ -8,15 +8,17 @@ class Suffixes:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._lengths = lengths
-        self._followers: dict[tuple[int, ...], int] = {}
+        self._followers: dict[int, int] = {}  # by hash, which is smaller than the tokens; a clash is one bad guess
         self._num_indexed = 0
 
     def update(self, tokens: Sequence[int]) -> None:
+        longest = max(self._lengths)
         for index in range(self._num_indexed, len(tokens)):
-            self._followers.update({tuple(tokens[index - n : index]): index for n in self._lengths if n <= index})
+            ending = tuple(tokens[max(0, index - longest) : index])
+            self._followers.update({hash(ending[-length:]): index for length in self._lengths if length <= index})
         self._num_indexed = len(tokens)
 
     def places(self, ending: tuple[int, ...]) -> list[int]:
         """For each length in turn, the index that follows the latest place of that much of the ending, if any."""
-        found = (self._followers.get(ending[-length:]) for length in self._lengths)
+        found = (self._followers.get(hash(ending[-length:])) for length in self._lengths)
         return [place for place in found if place is not None]

@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 
 _FILE_VERSION = 1
 _LENGTHS = (1, 2, 3, 5)  # of the contexts; longer ones and ones with gaps gained under 1%
+_SEARCHED_LENGTHS = (*_LENGTHS, 12, 32)  # in a text, where a later and shorter match must not hide a long one
 _NUM_REJECTED_LENGTHS = 2  # the longer contexts of a rejected row seldom come again
 
 # The weight of each piece of evidence, against 1 for a token that none of them names. They were fitted by maximum
@@ -49,7 +50,7 @@ Ending = tuple[int, ...]
 class _Text:
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = tokens
-        self.suffixes = Suffixes(_LENGTHS)
+        self.suffixes = Suffixes(_SEARCHED_LENGTHS)
 
     def matches(self, ending: Ending) -> Iterator[tuple[int, float]]:
         """The tokens that have followed the ending, with their weights."""

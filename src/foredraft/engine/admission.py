@@ -9,6 +9,8 @@ from foredraft.engine.backlog import Backlog, Line
 from foredraft.engine.seating import Seating
 
 _MOST_MISFITS = 8  # prompts that find no pages in one pass, after which the longer ones are not tried
+_REWRITTEN_TOKENS = 16  # at a prompt's end, which its template may write otherwise in the next turn
+_WAYPOINT_TOKENS = 4096
 
 
 class Admission:
@@ -90,8 +92,7 @@ class Admission:
             self.preempt(other)
         request.pages += [self.pages.take() for _ in range(num_new)]
         if request.page_keys and 0 < self.pages.rules.state_bytes <= self.pages.rules.capacity_bytes:
-            # Where this prompt leaves an earlier one, and where a repeat or a next turn will leave this one.
-            request.pauses = [PAGE_SIZE * count for count in (hit.num_known_pages, len(request.page_keys))]
+            request.pauses = _pauses(request, hit)
         self.backlog.seat(line)
         self.running.append(request)
         self.seating.add(request)
@@ -161,3 +162,14 @@ class Admission:
             self.preempt(leaving)
             if leaving is request:
                 return
+
+
+def _pauses(request: Request, hit: Hit) -> list[int]:
+    """Where this prompt leaves an earlier one, and where a repeat or a next turn will leave this one.
+
+    A long prompt has waypoints too, for a client that gives up and asks again, or that shortens its history.
+    """
+    num_lasting_pages = max(0, len(request.tokens) - 1 - _REWRITTEN_TOKENS) // PAGE_SIZE
+    counts = {hit.num_known_pages, num_lasting_pages, len(request.page_keys)}
+    waypoints = range(_WAYPOINT_TOKENS, num_lasting_pages * PAGE_SIZE, _WAYPOINT_TOKENS)
+    return sorted({*waypoints, *(PAGE_SIZE * count for count in counts)})

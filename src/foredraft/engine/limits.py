@@ -30,6 +30,7 @@ _MOST_MPS_BYTES = 2**31 - 1  # its pool is one tensor, in memory that the system
 _COPIES_SHARE_OF_A_GPU = 0.1  # for the prefix cache's recurrent states, which lie outside the pool
 _IDLE_FRAMES_SHARE_OF_CACHE = 0.25
 _PREFIX_SHARE_OF_WEIGHTS = 0.25
+_MOST_PREFIX_SHARE_OF_CACHE = 0.75
 _LEAST_PREFIX_BYTES = 192_000_000
 
 
@@ -44,6 +45,7 @@ class Limits:
     max_image_pixels: int
     image_max_tokens: int
     prefix_cache_bytes: int
+    prefix_growth_bytes: int = 0  # the most that long conversations may add to that
     frames: Mapping[int, int] = field(default_factory=dict)  # by window: for the sliding layers of one model
     planned: bool = False  # whether a planner sizes the drafts, and not `draft_tokens`
 
@@ -79,9 +81,11 @@ class Limits:
         prefix_bytes = config.prefix_cache_bytes
         if prefix_bytes is None and not on_host:  # the pool is taken whole, so idle pages cost nothing
             prefix_bytes = min(budget, int(cache_share * free * _COPIES_SHARE_OF_A_GPU)) if seat_bytes else budget
+        growth_bytes = 0
         if prefix_bytes is None:
             model_bytes = sum(map(math.prod, spec.tensor_shapes(own_head=False).values())) * target.dtype.itemsize
             prefix_bytes = min(budget, max(_LEAST_PREFIX_BYTES, int(model_bytes * _PREFIX_SHARE_OF_WEIGHTS)))
+            growth_bytes = max(0, int(budget * _MOST_PREFIX_SHARE_OF_CACHE) - prefix_bytes)
         for_pages = budget - seats * seat_bytes
         first_pages = min(pages_for(length), int(for_pages * context_share) // max(1, footprint.page_bytes))
         num_idle_pages = prefix_bytes // max(1, footprint.page_bytes or footprint.frame_bytes)
@@ -105,8 +109,19 @@ class Limits:
                 raise InsufficientMemoryError(f"{shortage}; lower --max-model-len or raise --kv-cache-memory-bytes")
             length = num_pages * PAGE_SIZE
             _log.warning("%s; limiting the context to %d tokens", shortage, length)
-        images = config.max_images, config.max_image_pixels, config.image_max_tokens
-        return cls(length, seats, config.max_num_batched_tokens, draft_tokens, num_pages, *images, prefix_bytes, frames)
+        return cls(
+            max_model_len=length,
+            max_num_seqs=seats,
+            max_rows=config.max_num_batched_tokens,
+            draft_tokens=draft_tokens,
+            num_pages=num_pages,
+            max_images=config.max_images,
+            max_image_pixels=config.max_image_pixels,
+            image_max_tokens=config.image_max_tokens,
+            prefix_cache_bytes=prefix_bytes,
+            prefix_growth_bytes=growth_bytes,
+            frames=frames,
+        )
 
     def num_frames(self, shape: CacheShape) -> int:
         """For a model's sliding layers."""

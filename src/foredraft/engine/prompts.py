@@ -12,6 +12,7 @@ from foredraft.chat.controls import unmarked
 from foredraft.chat.conversation import Conversation, Dialogue, text_of, tidied
 from foredraft.chat.images import ImageSource
 from foredraft.chat.options import NO_OPTIONS, ChatOptions
+from foredraft.chat.quotations import quotable
 from foredraft.chat.tools import Toolbox, with_parsed_calls
 from foredraft.core.errors import CheckpointError, OptionError, PromptError, blaming
 from foredraft.core.positions import TEXT_ONLY, ImageRows, Timeline
@@ -89,6 +90,9 @@ def encode_conversation(
     else:
         thinking = thought.after_prompt(text)
     extras = Extras(thinking=thinking, thought=thought, shown_tokens=engine.tokenizer.marker_tokens)
+    if options.toolbox and engine.drafters:
+        quotations = quotable(dialogue.turns, escaped=engine.tokenizer.template.habits.tool_format.escapes_strings)
+        extras = replace(extras, quotable=engine.tokenizer.encode(quotations, templated=True))
     return replace(encoded, extras=extras)
 
 

@@ -31,6 +31,7 @@ class RequestMemory:
         self.is_recurrent = any(cache.recurrent for cache in caches)
         self.pages.rules = PrefixRules(
             capacity_bytes=limits.prefix_cache_bytes,
+            growth_bytes=limits.prefix_growth_bytes,
             page_bytes=sum(cache.kv.shape.full_page_bytes for cache in caches),
             state_bytes=sum(cache.kv.shape.seat_bytes for cache in caches),
         )

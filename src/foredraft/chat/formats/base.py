@@ -24,6 +24,7 @@ class ChatFormat(ABC):
     efforts: ClassVar[tuple[str, ...]] = ()  # the levels that the model knows, if its template would take any
     always_thinks: ClassVar[bool] = False  # although its template does not show it
     drops_begun_thought: ClassVar[bool] = False  # its template keeps none in a message's content
+    escapes_strings: ClassVar[bool] = True  # in its calls, as JSON does
     one_call_per_turn: ClassVar[bool] = False  # its template takes no more
 
     @classmethod

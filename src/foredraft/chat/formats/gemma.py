@@ -87,6 +87,7 @@ class Gemma(MarkedCalls):
     call_markers = (_CALL_OPEN, _CALL_CLOSE, _QUOTE)
     end_markers = (_TURN_CLOSE, "<|tool_response>")  # after its calls, the model opens the first result itself
     drops_begun_thought = True
+    escapes_strings = False
 
     @classmethod
     def recognised(cls, template: str) -> Self | None:

@@ -27,6 +27,8 @@ _VALUE_END = f"\n{PARAMETER_CLOSE}"
 class QwenXml(Hermes):
     """Its replies are read as those of Hermes JSON are: a model may write either form."""
 
+    escapes_strings = False
+
     @classmethod
     def recognised(cls, template: str) -> Self | None:
         return cls() if CALL_OPEN in template and FUNCTION_OPEN in template else None
