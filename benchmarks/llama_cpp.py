@@ -1,15 +1,17 @@
 """Foredraft against llama.cpp, interleaved. docs/performance.md has the figures.
 
-    python benchmarks/llama_cpp.py MEASURE path/to/llama.cpp/build/bin model.gguf --weights bf16 [flags of bench]
+    python benchmarks/llama_cpp.py MEASURE path/to/llama.cpp/build/bin model.gguf [flags of bench]
 
 single   `bench --peer` against a llama-server in each of its modes
 batch    the same with 4 to 32 requests at once, against its plain mode
 context  prefill of 512 and 4,096 tokens, and decoding after them
 plain    decoding with no drafts, against llama-bench, which neither samples nor makes text
+prefill  one prompt, against llama-bench
 """
 
 import argparse
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -19,15 +21,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-from foredraft import LLM, SamplingParams
+from foredraft import Completion, SamplingParams
 from foredraft.bench import BUILT_IN
+from foredraft.bench.bandwidth import measure_bandwidth, step_bytes
 from foredraft.bench.peer import Endpoint, PeerError
 from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.bench.results import processor_name
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.cli import run
-from foredraft.core.config import DEFAULT_MODEL
+from foredraft.core.config import EngineConfig
+from foredraft.engine.core import Engine
+from foredraft.engine.loading import load
 from foredraft.prompts import Prompt
 from foredraft.server.embedded import embedded_server
 
@@ -105,41 +110,74 @@ def context(arguments: argparse.Namespace, extra: list[str]) -> None:
                 )
 
 
-def plain(arguments: argparse.Namespace, extra: list[str]) -> None:
+def llama_bench(arguments: argparse.Namespace, sizes: str) -> float:
+    options = ["-m", arguments.gguf, *f"-t {arguments.threads} {sizes} -r 1 -o json".split()]
+    output = subprocess.check_output([arguments.programs / "llama-bench", *options], stderr=subprocess.DEVNULL)
+    return float(json.loads(output)[0]["avg_ts"])
+
+
+def undrafted_engine(arguments: argparse.Namespace, extra: list[str]) -> Engine:
     if extra:
-        sys.exit(f"plain does not take {extra[0]}")
+        sys.exit(f"{arguments.measure} does not take {extra[0]}")
+    config = EngineConfig(arguments.model, "none", weights=arguments.weights, threads=arguments.threads)
+    return load(config).uncached().engine()
 
-    def peer_rate() -> float:
-        options = ["-m", arguments.gguf, *f"-t {arguments.threads} -p 0 -n {arguments.tokens} -r 1 -o json".split()]
-        output = subprocess.check_output([arguments.programs / "llama-bench", *options], stderr=subprocess.DEVNULL)
-        return float(json.loads(output)[0]["avg_ts"])
 
-    def own_rate() -> float:
-        params = SamplingParams(temperature=0, max_tokens=arguments.tokens + 1, ignore_eos=True)
-        return arguments.tokens / llm.generate([[0]], params)[0].decode_seconds
+def completed(engine: Engine, prompt: list[int], max_tokens: int) -> Completion:
+    reply = engine.submit(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
+    while engine.num_requests:
+        engine.step()
+    return reply.completion(0)
 
-    with LLM(arguments.model, drafter="none", weights=arguments.weights, threads=arguments.threads) as llm:
-        rates = [(own_rate(), peer_rate()) for _ in range(arguments.rounds)]
+
+def compared(rates: list[tuple[float, float]]) -> str:
     own, peer = map(median, zip(*rates, strict=True))
     ratios = sorted(ours / theirs for ours, theirs in rates)
-    print(
+    return (
         f"Foredraft {own:.1f}, llama.cpp {peer:.1f} tokens/s: {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
     )
 
 
+def plain(arguments: argparse.Namespace, extra: list[str]) -> None:
+    engine = undrafted_engine(arguments, extra)
+    count = arguments.tokens or 64
+    completed(engine, [0], 2)  # llama-bench warms up too
+    rates = []
+    shares = []
+    for _ in range(arguments.rounds):
+        own = count / completed(engine, [0], count + 1).decode_seconds
+        shares.append(own * step_bytes(engine.target, count / 2) / measure_bandwidth(engine.target.ops))
+        rates.append((own, llama_bench(arguments, f"-p 0 -n {count}")))
+    print(f"{compared(rates)}; {median(shares):.0%} of the bandwidth")
+
+
+def prefill(arguments: argparse.Namespace, extra: list[str]) -> None:
+    """Neither side warms up, as that would double a long run."""
+    engine = undrafted_engine(arguments, extra)
+    count = arguments.tokens or 512
+    prompt = random.Random(0).choices(range(engine.target.spec.vocab_size), k=count)
+    sizes = f"-p {count} -n 0 --no-warmup"
+    rates = [
+        (count / completed(engine, prompt, 1).first_token_seconds, llama_bench(arguments, sizes))
+        for _ in range(arguments.rounds)
+    ]
+    print(compared(rates))
+
+
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (single, batch, context, plain)}
+    measures = {measure.__name__: measure for measure in (single, batch, context, plain, prefill)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("measure", choices=measures)
     parser.add_argument("programs", type=Path, help="llama.cpp's programs, compiled for this processor")
-    parser.add_argument("gguf", help="the same model in the same precision")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--weights", default="bf16")
+    parser.add_argument("gguf", help="the file that llama.cpp runs")
+    parser.add_argument("--model", help="what Foredraft runs, if not the same file")
+    parser.add_argument("--weights", default="auto")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=64, help="for plain")
-    parser.add_argument("--rounds", type=int, default=5, help="for plain")
+    parser.add_argument("--tokens", type=int, help="for plain (64) and prefill (512)")
+    parser.add_argument("--rounds", type=int, default=5, help="for plain and prefill")
     known, others = parser.parse_known_args()
+    known.model = known.model or known.gguf
     print(f"{processor_name()}, {known.threads} threads, {known.weights}", file=sys.stderr)
     measures[known.measure](known, others)
