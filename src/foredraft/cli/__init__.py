@@ -13,6 +13,7 @@ from foredraft.cli import bench, cache, chat, doctor, foreign_flags, generate, p
 from foredraft.cli.options import with_option_groups
 from foredraft.cli.terminal import report_error, showing_log
 from foredraft.core.errors import ForedraftError
+from foredraft.core.standard_error import never_wait_for_reader
 
 _USER_ERROR = 2
 _INTERRUPTED = 130
@@ -73,4 +74,6 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is about its own decoders
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     streams.take_over()
+    if sys.argv[1:2] == ["serve"]:
+        never_wait_for_reader()
     sys.exit(run(sys.argv[1:]))

@@ -7,9 +7,11 @@ from multiprocessing.connection import Connection
 
 from foredraft.core.errors import ForedraftError, RankError
 from foredraft.core.processes import Parent
+from foredraft.core.standard_error import never_wait_for_reader
 
 
 def main() -> None:
+    never_wait_for_reader()  # it may be a server's
     leader = Parent(Connection.recv_bytes)  # unpickling a call receives its tensors, which only this thread may do
     logging.disable(logging.WARNING)  # rank 0 says the same
     rank, (config, threads) = pickle.loads(leader.inbox.get())

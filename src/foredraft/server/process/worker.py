@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from foredraft.core.errors import ForedraftError
 from foredraft.core.imports import importing_engine
 from foredraft.core.processes import Parent
+from foredraft.core.standard_error import never_wait_for_reader
 
 # A pass that is too large to be replayed takes the interpreter's lock back after each of hundreds of kernels. At
 # Python's usual 5 ms, a preparation that holds it would add a second to the pass.
@@ -20,6 +21,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # a signal to the whole group must not cut the front's drain short
         signal.signal(number, signal.SIG_IGN)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    never_wait_for_reader()  # the front's lines may have filled the pipe that a library's warning goes to
     front = Parent(Connection.recv)
     logger = logging.getLogger("foredraft")
     logger.setLevel(logging.INFO)
