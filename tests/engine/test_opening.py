@@ -42,6 +42,15 @@ def test_a_later_start_does_not_read_the_opening_and_gives_the_same_tokens(answe
     assert answer("--weights", "int8")[1] == 0
 
 
+def test_chat_keeps_the_opening_and_takes_it_up(foredraft, model, monkeypatch):
+    replies = []
+    monkeypatch.setattr("foredraft.cli.terminal.note_speed", replies.append)
+    for _ in range(2):
+        assert foredraft("chat", model, "--max-tokens", 12, stdin="Hi\n").status == 0
+    assert [reply.cached_tokens for reply in replies] == [0, 96]
+    assert replies[0].token_ids == replies[1].token_ids
+
+
 def test_another_opening_or_a_damaged_one_is_read_again(answer, foredraft, model):
     assert foredraft("pull", model).status == 0
     expected, cached_tokens = answer()

@@ -39,11 +39,12 @@ def chat(
         with importing_engine(config.model):
             from foredraft.adapt.idle import IdleWork
             from foredraft.engine.loading import load
+            from foredraft.engine.opening import keeping_opening
             from foredraft.llm import LLM
 
         news: list[str] = []
         idle = IdleWork(load(config), 1, news.append)
-    with LLM._around(idle.engine) as llm:
+    with LLM._around(idle.engine) as llm, keeping_opening(idle.engine, config):
         talk = Talk(llm, idle.engine.tokenizer.template, params, form.keywords(), read_image)
         talk.system = form.system
         talk.images = images
