@@ -43,6 +43,10 @@ def test_a_mistyped_command_does_not_reach_the_model(chat):
     assert all(text in outcome.err for text in ("did you mean /clear?", "no switch", "/system TEXT"))
 
 
+def test_ollamas_set_is_answered_with_ours(foredraft, tiny_llama):
+    assert "did you mean /system or /think?" in foredraft("chat", tiny_llama, stdin="/set nothink\n").err
+
+
 def test_a_message_can_begin_with_a_slash(chat):
     _, asked = chat(["//bye now", "/usr/bin is big", "// a comment", "/* another */"])
     assert [text for _, text in asked[-1]] == ["/bye now", "/usr/bin is big", "// a comment", "/* another */"]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # A first word with a slash inside it is a path, and so begins a message.
 _COMMAND = re.compile(r"\s*(?P<escape>/+(?=/[\w?]))?(?P<name>/(?:[\w?][^\s/]*)?)(?:\s+(?P<argument>.*))?", re.DOTALL)
 _ALIASES = {"/?": "/help", "/reset": "/clear", "/exit": "/bye", "/quit": "/bye"}
+_OLLAMAS = {"/set": ["/system", "/think"]}  # by its spelling it is nearest to /reset, which loses the conversation
 _HELP = {
     "/system TEXT": "Set the system message. Alone it shows it, and /system off removes it",
     "/think on|off|auto": "Whether the model reasons first. Alone it means on",
@@ -74,8 +75,8 @@ class Talk:
         if known in taking:
             taking[known](argument)
         elif known not in bare:
-            near = difflib.get_close_matches(name, [*bare, *taking, *_ALIASES], n=1)
-            advice = f"did you mean {near[0]}?" if near else "see /help."
+            near = _OLLAMAS.get(name) or difflib.get_close_matches(name, [*bare, *taking, *_ALIASES], n=1)
+            advice = f"did you mean {' or '.join(near)}?" if near else "see /help."
             raise OptionError(f"{name} is no command; {advice} To send it as a message, begin with /{name}")
         elif argument:
             raise OptionError(f"{name} takes nothing after it. To send the line as a message, begin with /{name}")
