@@ -115,6 +115,28 @@ def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, monkeypa
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def test_a_long_conversation_keeps_its_prefix_until_nobody_has_come_for_long(twin, monkeypatch):
+    monkeypatch.setattr(idle_module, "_MOST_FORGOTTEN_TOKENS", len(PROMPT) // 4)
+    idle = start(twin)
+    complete(idle.engine, [PROMPT], greedy(2))
+    for _ in range(2):
+        assert idle.work(lambda seconds: seconds > 200)
+        assert shelf_of(twin).has_fitted
+        assert complete(idle.engine, [PROMPT], greedy(2))[0].cached_tokens
+    pauses = []
+    assert not idle.work(pauses.append)
+    assert (sum(pauses), idle.drafter_name.split(" + ")[0]) == (300, "fitted")
+
+
+@pytest.mark.parametrize("free", [[10**8], [10**10, 10**8]], ids=["from the start", "after the reading"])
+def test_too_little_memory_costs_one_warning(twin, monkeypatch, caplog, free):
+    monkeypatch.setattr("foredraft.adapt.fitting.available_bytes", iter(free).__next__)
+    idle = start(twin)
+    assert not idle.work(never)
+    assert (caplog.text.count("100.0 MB is free"), shelf_of(twin).has_fitted) == (1, False)
+    assert complete(idle.engine, [PROMPT], greedy(3))[0].token_ids
+
+
 def test_a_cache_that_cannot_be_written_costs_one_warning(twin, tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "file"))

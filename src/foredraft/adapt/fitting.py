@@ -20,7 +20,8 @@ from foredraft.adapt.tables import fit_tables
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights
-from foredraft.core.errors import TrainingError
+from foredraft.core.errors import InsufficientMemoryError, TrainingError
+from foredraft.core.memory import available_bytes, format_bytes
 from foredraft.drafters import selection
 from foredraft.drafters.dspark import DSparkSpec
 from foredraft.drafters.formats import FORMAT_VERSION, DrafterConfig
@@ -32,6 +33,11 @@ from foredraft.target.spec import TargetSpec
 FUSION = "fc.weight"
 
 _PENALTY = 0.3  # in rows, for each of the features
+
+_USUAL_BYTES = 600_000_000  # the source's tables and the bundled drafter, in fp32
+_BYTES_PER_FEATURE = 90_000  # the passages' states, twice, and a piece of them in fp32
+_BYTES_PER_FEATURE_PAIR = 5  # the regression's matrix, and a copy of a quarter of it
+_BYTES_PER_TOKEN = 5_200  # of the vocabulary: its rows, in parts and joined
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,16 @@ def fitted_config(loaded: Loaded) -> DrafterConfig:
         "foredraft": {"format_version": FORMAT_VERSION},
     }
     return recognise("the fitted drafter", bundled | keys | others)
+
+
+def require_fitting_memory(spec: DSparkSpec) -> None:
+    """Linux would end the process rather than refuse the memory."""
+    regression = spec.feature_size * (_BYTES_PER_FEATURE + _BYTES_PER_FEATURE_PAIR * spec.feature_size)
+    needed = _USUAL_BYTES + max(regression, _BYTES_PER_TOKEN * spec.vocab_size)
+    if needed > (free := available_bytes()):
+        raise InsufficientMemoryError(
+            f"fitting needs {format_bytes(needed)} of memory, but {format_bytes(free)} is free"
+        )
 
 
 def fit(loaded: Loaded, spec: DSparkSpec, reading: Reading, replies: Sequence[Sample] = ()) -> Pieces[Fitted]:

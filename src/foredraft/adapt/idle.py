@@ -11,12 +11,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from foredraft.adapt.fitting import fit, fitted_config
+from foredraft.adapt.fitting import fit, fitted_config, require_fitting_memory
 from foredraft.adapt.pieces import Pieces
 from foredraft.adapt.reading import Reading
 from foredraft.adapt.saving import save_drafter
 from foredraft.adapt.source import is_source
 from foredraft.checkpoints.lora.opening import open_target
+from foredraft.core.batch import PAGE_SIZE
 from foredraft.core.errors import CheckpointError, ForedraftError, RankError, TrainingError
 from foredraft.core.memory import trim_heap
 from foredraft.drafters.dspark import DSparkSpec
@@ -30,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 1.0  # before the first piece, so that a client's next request seldom meets one
 _SECONDS_BETWEEN_LOOKS = 30.0  # while another process fits for the same model
+_MOST_FORGOTTEN_TOKENS = 4096  # of the prefix cache, which a swap empties, unless its users seem to have left
+_SECONDS_UNTIL_LEFT = 300.0
 _WEIGHTS_BY_ROWS = 2.5e10  # that a thread multiplies in about a fifth of a second
 _FEWEST_ROWS, _MOST_ROWS = 16, 256
 _NOTED_PERCENT = 20
@@ -44,6 +47,7 @@ class IdleWork:
         self._loaded = loaded
         self._tell = tell
         self._pieces: Iterator[float | None] | None = None
+        self._waited_seconds = 0.0  # since the engine was last wanted
         if loaded.config.idle_learning and _is_makeshift(loaded) and loaded.config.verify == "coupled":
             self._config = fitted_config(loaded)
             self._spec = DSparkSpec.read(self._config, loaded.target.spec)
@@ -59,9 +63,11 @@ class IdleWork:
     def work(self, is_wanted: Callable[[float], bool]) -> bool:
         """Until the engine is wanted, which it returns, or all is done. `is_wanted` may wait for so many seconds."""
         pause = _QUIET_SECONDS
+        self._waited_seconds = 0
         while self._pieces:
             if is_wanted(pause):
                 return True
+            self._waited_seconds += pause
             try:
                 pause = next(self._pieces) or 0
             except StopIteration:
@@ -93,9 +99,21 @@ class IdleWork:
                 yield from self._make(shelf.path / "passages", shelf.fitted)
             shutil.rmtree(shelf.path / "passages", ignore_errors=True)
         yield None
+        if self._is_cache_missed():
+            self._tell(
+                f"a drafter is fitted, and takes over after {_SECONDS_UNTIL_LEFT / 60:g} minutes without requests"
+            )
+        while self._is_cache_missed():
+            yield _SECONDS_UNTIL_LEFT - self._waited_seconds
         self._swap(shelf)
 
+    def _is_cache_missed(self) -> bool:
+        """An agent pauses while its tools run, and would then wait minutes for its conversation to be read again."""
+        num_cached = self.engine.scheduler.pages.num_idle * PAGE_SIZE
+        return num_cached > _MOST_FORGOTTEN_TOKENS and self._waited_seconds < _SECONDS_UNTIL_LEFT
+
     def _make(self, states: Path, folder: Path) -> Pieces[None]:
+        require_fitting_memory(self._spec)
         reading = self._reading(states)
         noted = None
         for _ in reading.read(self._rows_at_once()):
@@ -107,6 +125,7 @@ class IdleWork:
                 )
                 noted = percent
             yield
+        require_fitting_memory(self._spec)  # the KV cache may have grown meanwhile
         fitted = yield from fit(self._loaded, self._spec, reading)
         folder.mkdir(exist_ok=True)
         yield from save_drafter(folder, fitted.checkpoint(), self._config.fields, Format.INT8)
