@@ -46,6 +46,7 @@ ONLY_PARSED = (
     "sudo ",
     "foredraft serve Qwen/Qwen3-8B ",  # for a GPU
     "foredraft serve --replicas ",  # starts Ray
+    "foredraft serve gemma-3-4b-it-Q4_K_M.gguf ",  # tests/checkpoints/gguf/test_projectors.py loads such a pair
     "python benchmarks/",  # these time real models
     "python -m benchmarks.",
 )
