@@ -131,11 +131,6 @@ class Tokenizer:
         source = self._checkpoint.gguf.source if self._checkpoint.gguf else None
         if not self.template.source:
             advice = "continue text instead, with --raw on generate, bench or train, or with LLM.generate"
-            if source and source.template:
-                raise CheckpointError(
-                    f"{self._name} has a chat template only in Ollama's own language, which is not supported; "
-                    f"use the model's GGUF file from huggingface.co, or {advice}"
-                )
             raise self._checkpoint.lacking("chat_template.jinja", f"{self._name} has no chat template; {advice}")
         if source and source.system and dialogue.turns[0]["role"] not in ("system", "developer"):
             dialogue = replace(dialogue, turns=[{"role": "system", "content": source.system}, *dialogue.turns])

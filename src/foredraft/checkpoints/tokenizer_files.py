@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 from transformers import TokenizersBackend
 
 from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.checkpoints.gguf.container import Container
+from foredraft.checkpoints.gguf import ollama_template
+from foredraft.checkpoints.gguf.model import GgufModel
 from foredraft.checkpoints.gguf.vocabulary import token_id
 from foredraft.checkpoints.gguf.vocabulary_cache import cached_tokenizer
 from foredraft.checkpoints.gguf.vocabulary_settings import chat_templates
@@ -31,7 +32,7 @@ class _Built(TokenizersBackend):
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     if checkpoint.gguf:
-        return _from_gguf(checkpoint.name, checkpoint.gguf.container)
+        return _from_gguf(checkpoint.name, checkpoint.gguf)
     if not _has_its_template(checkpoint):
         for filename in _SETTINGS_FILES:
             checkpoint.find(filename)
@@ -65,14 +66,16 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise CheckpointError(f"the tokenizer of {checkpoint.name} does not load ({error}); {advice}") from error
 
 
-def _from_gguf(name: str, container: Container) -> TokenizersBackend:
+def _from_gguf(name: str, model: GgufModel) -> TokenizersBackend:
+    container = model.container
     backend = cached_tokenizer(name, container)
     added = backend.get_added_tokens_decoder()
     ids = {variable: token_id(container.metadata, role) for variable, role in _TEMPLATE_VARIABLES.items()}
     named = {variable: added[id] for variable, id in ids.items() if id in added and added[id].special}
-    return _Built(
-        backend, **{"bos_token": None, "eos_token": None, **named}, chat_template=chat_templates(container.metadata)
-    )
+    template = chat_templates(container.metadata)
+    if not template and model.source.template:
+        template = ollama_template.chat_template(model.source.template, start="".join(backend.encode("").tokens))
+    return _Built(backend, **{"bos_token": None, "eos_token": None, **named}, chat_template=template)
 
 
 def _has_its_template(checkpoint: Checkpoint) -> bool:

@@ -246,11 +246,21 @@ def test_ollamas_system_message_gives_way_to_the_conversations(load):
     assert ours.render(Dialogue.of([{"role": "system", "content": "Baa"}, question])) == "Baa;Hi;"
 
 
-@pytest.mark.parametrize(("template", "cause"), [(None, "no chat template"), ("{{ .Prompt }}", "Ollama's own")])
-def test_a_file_without_a_template_still_continues_text(load, template, cause):
+def test_ollamas_template_serves_a_file_that_has_none(load):
+    template = "{{ .System }}|Q: {{ .Prompt }} A:"
+    keys = {"tokenizer.chat_template": None, KEY + "add_bos_token": True, KEY + "bos_token_id": 0}
+    ours = load(keys, template=template, system="Moo")
+    prompt = ours.render(Dialogue.of([{"role": "user", "content": "Hi"}]))
+    assert ours.encode(prompt, templated=True) == ours.encode("Moo|Q: Hi A:")
+    assert prompt.startswith(ours.spelling(0))
+    assert load({"tokenizer.chat_template": "own"}, template=template).render(QUESTION) == "own"
+
+
+@pytest.mark.parametrize("template", [None, "{{ .Prompt }}"])
+def test_a_file_without_a_template_still_continues_text(load, template):
     ours = load({"tokenizer.chat_template": None}, template=template)
     assert ours.decode(ours.encode("text")) == "text"
-    with pytest.raises(CheckpointError, match=f"{cause}.*--raw"):
+    with pytest.raises(CheckpointError, match=r"no chat template.*--raw"):
         ours.render(QUESTION)
 
 
