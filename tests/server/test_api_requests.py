@@ -151,8 +151,8 @@ def test_ollamas_options(server):
         assert (params.max_tokens, params.temperature, params.repetition_penalty, params.seed) == (5, 0.5, 1.5, 7)
         assert (params.stop_strings, task.output_format.value, task.prompts.thinks) == (("x",), CITY, False)
         assert len(task.prompts.image_parts) == 1
-    raw = task_of(server, GENERATE, {"prompt": "Hi", "raw": True, "options": {"num_predict": -1}})
-    assert (raw.prompts, raw.params.max_tokens) == (["Hi"], None)
+    raw = task_of(server, GENERATE, {"prompt": "Hi", "raw": True, "options": {"num_predict": -1, "seed": -1}})
+    assert (raw.prompts, raw.params.max_tokens, raw.params.seed) == (["Hi"], None, None)
 
 
 def test_ollamas_other_routes(server):

@@ -16,7 +16,8 @@ from foredraft.tasks.toolboxes import declared_function
 CHAT_PARAMS = {"stop": "options.stop", "reasoning_effort": "think"}
 GENERATE_PARAMS = CHAT_PARAMS | {"messages": "prompt"}
 
-_COPIED = {"temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"}
+_NO_SEED = -1  # Ollama's default, which many clients spell out
+_COPIED = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"}
 
 
 def chat_task(body: schema.ChatRequest, config: ServerConfig) -> Generate:
@@ -46,6 +47,7 @@ def _task(body: schema.Sampling, prompts: Chat | list[str], config: ServerConfig
         config,
         [options.stop] if isinstance(options.stop, str) else options.stop,
         max_tokens=options.num_predict if options.num_predict > 0 else None,
+        seed=None if options.seed == _NO_SEED else options.seed,
         repetition_penalty=1 if options.repeat_last_n == 0 else options.repeat_penalty,
         **options.model_dump(include=_COPIED),
     )
