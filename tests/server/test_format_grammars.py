@@ -10,44 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.chat.tools import Toolbox
-from foredraft.server.api.openai import schema, translation
-from foredraft.server.settings import ServerConfig
 from foredraft.tasks.errors import FieldError
-from foredraft.tasks.preparation import Preparer
-from tests.support import scripted, tiny
-from tests.support.engines import engine_with, loaded_target
+from tests.support import scripted
 from tests.support.formats import NEXT, SAMPLES, parsed
+from tests.support.guided import HI, Model
 from tests.support.servers import serving
 from tests.support.work import fuzzing
 
-HI = [{"role": "user", "content": "Hi"}]
 CITY = {"properties": {"city": {"type": "string"}}, "required": ["city"], "additionalProperties": False}
 OSLO = {"city": "Oslo"}
 each_format = pytest.mark.parametrize("name", SAMPLES)
 each_but_json = pytest.mark.parametrize("name", ["Qwen's XML", "Gemma", "LFM2"])
-
-
-class Model:
-    def __init__(self, folder, sample):
-        scripts = {"<2>": ["analysis", "final", "assistant", "thought", '{"', "\n\n", ">\n", "},"]}
-        self.engine = engine_with(loaded_target(scripted.save(folder, sample.template, scripts, sample.controls)))
-        self.prepare = Preparer(self.engine)
-
-    def guide(self, **fields):
-        body = schema.ChatRequest.model_validate({"messages": HI} | fields)
-        return self.prepare(translation.chat_task(body, ServerConfig())).submissions[0][3].guide
-
-    def tokens(self, text):
-        return self.engine.tokenizer.encode(text, templated=True)
-
-    def takes(self, text, **fields):
-        """Whether each token is allowed in its turn, and then the end."""
-        guide = self.guide(**fields)
-        for token in [*self.tokens(text), tiny.END]:
-            if (allowed := guide.allowed()) is not None and not allowed[token]:
-                return False
-            guide.advance(token)
-        return guide.error is None
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import json
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import from_json
@@ -24,12 +24,13 @@ class Toolbox:
     required: bool = False
     allowed: Collection[str] | None = None  # the names that may be called, if not all
     parallel: bool = True
+    grammars: Mapping[str, str] = field(default_factory=dict)  # by a function's name, the Lark for its one argument
 
     @property
     def constrained(self) -> bool:
         """Whether a grammar must hold the reply to what was asked."""
         limited = self.required or self.allowed is not None or not self.parallel
-        return limited or any(function.get("strict") for function in self.functions)
+        return limited or bool(self.grammars) or any(function.get("strict") for function in self.functions)
 
     @property
     def callable_functions(self) -> list[Function]:

@@ -15,7 +15,10 @@ from foredraft.sampling.guide import Lexicon
 from foredraft.tasks.errors import naming
 from foredraft.tasks.grammars import reply_grammar
 from foredraft.tasks.json_schemas import enforceable, spelled_out
+from foredraft.tasks.lark_patterns import lark_pattern
 from foredraft.tasks.task import OutputFormat
+
+_MOST_PATTERN_CHARACTERS = 2_000_000  # for all of a request's Lark grammars
 
 
 class Constraints:
@@ -36,11 +39,8 @@ class Constraints:
             return self._compile(None, output), output
 
     def for_tools(self, toolbox: Toolbox, output: OutputFormat | None) -> LLMatcher:
-        functions = [
-            function if function.get("strict") else _taking(function, spelled_out(parameters_of(function)))
-            for function in toolbox.callable_functions
-        ]
         with naming("tools"):
+            functions = [_as_enforced(function, toolbox.grammars) for function in toolbox.callable_functions]
             with suppress(OptionError):
                 return self._compile_calls(replace(toolbox, functions=functions), output)
             functions = [self._enforceable(function) for function in functions]
@@ -90,6 +90,19 @@ class Constraints:
         with suppress(OptionError):
             return self._compile(toolbox, output, any_order=True)
         return self._compile(toolbox, output)
+
+
+def _as_enforced(function: Function, grammars: Mapping[str, str]) -> Function:
+    parameters = parameters_of(function)
+    if (grammar := grammars.get(function["name"])) is None:
+        return function if function.get("strict") else _taking(function, spelled_out(parameters))
+    try:
+        pattern = lark_pattern(grammar, _MOST_PATTERN_CHARACTERS // len(grammars))
+    except OptionError as error:
+        raise OptionError(f"the grammar of {function['name']} cannot be enforced: {error}") from error
+    text = {"type": "string", "contentMediaType": "text/plain", "pattern": pattern}
+    properties = dict.fromkeys(parameters["properties"], text)
+    return _taking({**function, "strict": True}, parameters | {"properties": properties})
 
 
 def _taking(function: Function, parameters: Mapping[str, Any]) -> Function:

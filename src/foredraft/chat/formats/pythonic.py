@@ -192,11 +192,16 @@ def _value_rule(grammar: Grammar, parameters: Parameters, schema: object) -> str
             words += ['"True"', '"False"']
         if kind in (None, "null"):
             words.append('"None"')
-        if kind in (None, "string") and parameters.knows_format(choice):
+        if kind in (None, "string") and parameters.knows_format(choice) and not _is_held_document(choice):
             words.append(_single_quoted(parameters, choice))
     if words:
         rules.append(grammar.terminal(*words))
     return grammar.rule(*rules) if rules else None
+
+
+def _is_held_document(choice: Schema) -> bool:
+    """Once in single quotes, a model would have to leave out each of its apostrophes and backslashes."""
+    return "pattern" in choice and "contentMediaType" in choice
 
 
 def _single_quoted(parameters: Parameters, choice: Schema) -> str:

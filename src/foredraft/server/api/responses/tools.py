@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foredraft.chat.tools import Function, Toolbox
@@ -26,6 +27,7 @@ class Tools:
     def __init__(self, tools: Iterable[schema.Tool]) -> None:
         self._functions: list[Function] = []
         self._callees: dict[str, Callee] = {}
+        self._grammars: dict[str, str] = {}
         for tool in tools:
             if isinstance(tool, schema.Namespace):
                 for index, member in enumerate(tool.tools):
@@ -38,6 +40,10 @@ class Tools:
         return self._callees.get(name, Callee(name))
 
     def toolbox(self, body: schema.CountRequest) -> Toolbox | None:
+        chosen = self._chosen(body)
+        return chosen and replace(chosen, grammars=self._grammars)
+
+    def _chosen(self, body: schema.CountRequest) -> Toolbox | None:
         match choice := body.tool_choice:
             case schema.NamedTool():
                 allowed = {function_name(choice.name, choice.namespace)}
@@ -54,12 +60,14 @@ class Tools:
         self._callees[name] = Callee(tool.name, namespace, isinstance(tool, schema.CustomTool))
         if isinstance(tool, schema.CustomTool):
             self._functions.append(_custom_function(name, description, tool.format))
+            if isinstance(tool.format, schema.GrammarInput) and tool.format.syntax == "lark":
+                self._grammars[name] = tool.format.definition
         else:
             self._functions.append(declared_function(name, description, tool.parameters, tool.strict))
 
 
 def _custom_function(name: str, description: str | None, form: object) -> Function:
-    """A pattern can hold a string inside JSON, and a Lark grammar cannot, so the model is only shown that."""
+    """A Lark grammar is shown as it was written, which a model reads better than the pattern that enforces it."""
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     if isinstance(form, schema.GrammarInput) and form.syntax == "regex":
         text["pattern"] = f"^(?:{form.definition})$"
