@@ -150,6 +150,7 @@ OTHER_FORMS = {
             contents.edited({".rope.scaling.type": None}), rope__scaling__factor="rope.scale_linear"
         ),
     ),
+    "Qwen1.5's key without effect": ("qwen2", lambda contents: contents.edited({".use_parallel_residual": True})),
     "Ollama's gpt-oss": ("gpt_oss", ollamas_gpt_oss),
     "Ollama's Gemma 3": ("gemma3", ollamas_gemma3),
     "Ollama's OLMo 3": ("olmo3", lambda contents: renamed(contents, "olmo3")),

@@ -36,6 +36,7 @@ def render(template, talk="u1", start="", **options):
         ("Q {{ .Prompt }}\nA ", "u1 a1 u2", "Q u1\nA a1Q u2\nA "),
         (WHOLE, "s1 u1 a1 u2", "[s1!u1]=a1;[u2]="),
         (WHOLE, "u1 a1", "[u1]=a1"),
+        ('{{ range .Messages }}{{ if eq .Thinking "" }}{{ len .ToolCalls }}{{ end }}{{ end }}', "u1", "0"),
         ("{{ .System }}{{ len .Messages }}", "s1 u1 s2 u2", "s1\n\ns24"),
         (
             '{% a %} {#\r\né😀\\ {{/* }} */}}{{ "}}\\n" }}{{ `\\n"` }} \n{{- -1 -}} \n.',

@@ -13,6 +13,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, tra
 from foredraft.chat.conversation import Dialogue
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.gguf import vocabulary_cache
+from foredraft.checkpoints.gguf.container import Container
+from foredraft.checkpoints.gguf.vocabulary import build_tokenizer
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.core.config import DEFAULT_MODEL
 from foredraft.core.errors import CheckpointError
@@ -178,6 +180,25 @@ def test_which_text_gets_a_space_before_it(load):
     assert load(keys | {f"{KEY}metaspace.prepend_scheme": "first"}).encode("a</s>a") == [1, *spaced, 2, *bare]
     keys[f"{KEY}tokens"][2] = "[INST]"
     assert load(keys).encode("[INST] a") == [1, 2, *spaced]
+
+
+def built(path, contents, keys):
+    return build_tokenizer("model", Container(contents.edited(keys).write(path)).metadata).to_str()
+
+
+def test_ollamas_gemma_3_puts_no_space_before_a_text(contents, tmp_path):
+    keys = pieces(False, ())[1] | {"general.architecture": "gemma3"}
+    silent = keys | {f"{KEY}add_space_prefix": None}
+    assert built(tmp_path / "silent", contents, silent) == built(tmp_path / "stated", contents, keys)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stated", "meant"),
+    [("gptoss", "default", "gpt-4o"), ("mistral3", "default", "tekken"), ("qwen2", None, "qwen2")],
+)
+def test_an_architecture_may_tell_the_pre_tokenizer(contents, tmp_path, architecture, stated, meant):
+    unnamed = {"general.architecture": architecture, f"{KEY}pre": stated}
+    assert built(tmp_path / "unnamed", contents, unnamed) == built(tmp_path / "named", contents, {f"{KEY}pre": meant})
 
 
 def test_gemma_4_has_merges_over_pieces_and_always_a_start_token(load):

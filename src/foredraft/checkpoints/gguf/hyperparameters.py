@@ -17,6 +17,7 @@ _WITHOUT_EFFECT = (
     "pooling_type",
     "rope.scaling.finetuned",
     "tensor_data_layout",
+    "use_parallel_residual",  # which old converters wrote for architectures that have no such choice
 )
 _OF_TOWERS = ("vision.", "vision_", "audio.", "audio_", "mm.", "image_", "video_", "spatial_merge_size")  # Ollama's
 _OTHER_ARITHMETIC = "prism."  # weights that are stored rotated

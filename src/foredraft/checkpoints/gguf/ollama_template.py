@@ -24,7 +24,7 @@ _MESSAGES = """
         {% set content = go.turns[-1].Content ~ "\\n\\n" ~ content %}
         {% set go.turns = go.turns[:-1] %}
     {% endif %}
-    {% set go.turns = go.turns + [dict(Role=message.role, Content=content)] %}
+    {% set go.turns = go.turns + [dict(Role=message.role, Content=content, Thinking="", ToolName="", ToolCalls=[])] %}
 {% endfor %}
 """
 _WHOLE = """
@@ -60,7 +60,7 @@ def chat_template(template: str, start: str) -> str | None:
     except ValueError as error:
         reason = f"Ollama's template cannot be read ({error})"
         return f"{{{{ {refusal(reason)} }}}}"
-    settings = {"System": '""', "Prompt": '""', "Response": '""', "Tools": "[]"}
+    settings = dict.fromkeys(["System", "Prompt", "Suffix", "Response"], '""') | {"Tools": "[]"}
     settings |= {name: value for name, value in _THINKING.items() if name in fields}
     frame = "".join(map(str.strip, (_MESSAGES + (_WHOLE if is_whole else _BY_EXCHANGE)).splitlines()))
     frame = frame.replace("CANNOT_END", refusal("Ollama's templates always ask for a reply"))

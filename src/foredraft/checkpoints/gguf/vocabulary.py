@@ -104,13 +104,14 @@ class _Vocabulary:
         return ids
 
     def _splitting(self) -> Splitting:
-        name = self._keys.optional(f"{_KEY}pre", str)
-        if name in (None, "", "default"):
+        name = self._keys.optional(f"{_KEY}pre", str) or ""
+        splitting = splitting_of(name, self._architecture)
+        if not splitting and name in ("", "default"):
             raise CheckpointError(
                 f"{self._name} does not name its pre-tokenizer ({_KEY}pre), so its tokens cannot be trusted; "
                 "get a newer file, or convert the model again"
             )
-        if not (splitting := splitting_of(str(name), self._architecture)):
+        if not splitting:
             raise CheckpointError(
                 f"{self._name} has the pre-tokenizer {name!r}, which is not supported; use the model's safetensors. "
                 f"These are: {', '.join(sorted(SPLITTINGS))}"
@@ -141,7 +142,8 @@ class _Vocabulary:
         return merges_by_score(pieces)
 
     def _space_prefix(self) -> str:
-        if self._model != "llama" or not self._flag("add_space_prefix", True):
+        usually = self._architecture != "gemma3"  # Ollama's converter never writes the key
+        if self._model != "llama" or not self._flag("add_space_prefix", usually):
             return "never"
         key = f"{_KEY}metaspace.prepend_scheme"
         if (stated := self._keys.optional(key, str)) is None:

@@ -10,7 +10,7 @@ from foredraft.checkpoints.gguf.vocabulary import build_tokenizer
 from foredraft.core.cache_entries import CacheEntry, Kind
 from foredraft.core.files import stamps
 
-_VERSION = 2  # of what `build_tokenizer` makes
+_VERSION = 3  # of what `build_tokenizer` makes
 _FILE = "tokenizer.json"
 
 

@@ -61,8 +61,13 @@ SPLITTINGS = {
     "gpt-4o": Splitting((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)),
 }
+_BY_ARCHITECTURE = {
+    ("refact", "granite"): "gpt-2",  # the converter names a tokenizer by its ids for one text, which these two share
+    ("default", "gptoss"): "gpt-4o",  # Ollama's converter has no name for this and the next
+    ("default", "mistral3"): "tekken",
+    ("", "qwen2"): "qwen2",  # Qwen1.5's files are older than the key
+}
 
 
 def splitting_of(name: str, architecture: str) -> Splitting | None:
-    """The converter names a tokenizer by its ids for one text, which cannot tell Granite's from Refact's."""
-    return _PLAIN if (name, architecture) == ("refact", "granite") else SPLITTINGS.get(name)
+    return SPLITTINGS.get(_BY_ARCHITECTURE.get((name, architecture), name))
