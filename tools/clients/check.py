@@ -102,7 +102,8 @@ def main() -> int:
         if arguments.url:
             url, key = arguments.url.rstrip("/"), os.environ.get("FOREDRAFT_API_KEY", "none")
         else:
-            server = stack.enter_context(embedded_server([arguments.model, *SERVER_FLAGS, *flags]))
+            named = [arguments.model, "--served-model-name", arguments.model]
+            server = stack.enter_context(embedded_server([*named, *SERVER_FLAGS, *flags]))
             url, key = server.url, server.api_key
         results = [works(client, arguments.folder.resolve(), url, key, arguments.model) for client in arguments.only]
     return 0 if all(results) else 1

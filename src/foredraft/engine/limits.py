@@ -30,7 +30,7 @@ _MOST_MPS_BYTES = 2**31 - 1  # its pool is one tensor, in memory that the system
 _COPIES_SHARE_OF_A_GPU = 0.1  # for the prefix cache's recurrent states, which lie outside the pool
 _IDLE_FRAMES_SHARE_OF_CACHE = 0.25
 _PREFIX_SHARE_OF_WEIGHTS = 0.25
-_MOST_PREFIX_SHARE_OF_CACHE = 0.75
+_MOST_PREFIX_SHARE_OF_CACHE = 0.5  # recurrent states lie outside the pool, and must fit beside a full one
 _LEAST_PREFIX_BYTES = 192_000_000
 
 
