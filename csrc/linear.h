@@ -71,20 +71,42 @@ const void* prepare_input(const LinearArgs& args, const RowGroups* groups, int t
   return Product::kConverts ? args.converted : args.normed;
 }
 
+// Some rows against one matrix, whose panels are divided into shares. A share is a run of steps: first those that take
+// a panel from each of kStreams streams, if the row is alone, and then single panels.
 template <class Product>
-void multiply_share(const LinearArgs& args, const void* input, Index matrix, Index first_row, Index rows, Index share,
-                    Index shares) {
-  const char* panels = static_cast<const char*>(args.panels) + matrix * args.num_panels * args.panel_bytes;
-  const Index end = args.num_panels * (share + 1) / shares;
-  Index panel = args.num_panels * share / shares;
-  if constexpr (Product::kHasLoneRow) {
-    const Index spacing = rows == 1 ? (end - panel) / kStreams : 0;
-    for (Index first = panel; first < panel + spacing; ++first)
-      Product::multiply_row(args, input, panels + first * args.panel_bytes, first_row, first, spacing);
-    panel += spacing * kStreams;
+struct Shares {
+  const LinearArgs& args;
+  const void* input;
+  Index matrix, first_row, rows, count;
+
+  Index first_panel(Index share) const { return args.num_panels * share / count; }
+  Index size(Index share) const { return first_panel(share + 1) - first_panel(share); }
+  Index spacing(Index share) const { return Product::kHasLoneRow && rows == 1 ? size(share) / kStreams : 0; }
+  Index steps(Index share) const { return size(share) - spacing(share) * (kStreams - 1); }
+
+  [[gnu::noinline]] void multiply(Index share, Index step, Index end) const {
+    const char* panels = static_cast<const char*>(args.panels) + matrix * args.num_panels * args.panel_bytes;
+    const Index first = first_panel(share), apart = spacing(share);
+    if constexpr (Product::kHasLoneRow) {
+      for (; step < smaller(end, apart); ++step)
+        Product::multiply_row(args, input, panels + (first + step) * args.panel_bytes, first_row, first + step, apart);
+    }
+    for (; step < end; ++step) {
+      const Index panel = first + apart * (kStreams - 1) + step;
+      Product::multiply(args, input, panels + panel * args.panel_bytes, first_row, rows, panel);
+    }
   }
-  for (; panel < end; ++panel) Product::multiply(args, input, panels + panel * args.panel_bytes, first_row, rows, panel);
-}
+
+  void multiply(Index share) const { multiply(share, 0, steps(share)); }
+
+  Runs runs() const {
+    return {count, [](const void* self, Index share) { return static_cast<const Shares*>(self)->steps(share); },
+            [](const void* self, Index share, Index begin, Index end) {
+              static_cast<const Shares*>(self)->multiply(share, begin, end);
+            },
+            this};
+  }
+};
 
 // Threads split panels and rows, never a sum.
 template <class Product>
@@ -94,10 +116,12 @@ void multiply_all_rows(const LinearArgs& args, const void* input, int threads) {
   const Index blocks = divide_up(tiles, tiles_per_block);
   // A pass bound by memory wants one unbroken stream per thread; one bound by arithmetic wants balance.
   const Index shares = smaller(args.num_panels, args.rows > kRowsBoundByMemory ? 6 * threads : threads);
+  if (args.rows <= kRowsBoundByMemory && blocks == 1)
+    return run_evenly(threads, Shares<Product>{args, input, 0, 0, args.rows, shares}.runs());
   for_each_task(blocks * shares, threads, [&](Index task, Index) {
     const Index block = task / shares, begin = tiles * block / blocks * Product::kRows;
     const Index rows = smaller(args.rows, tiles * (block + 1) / blocks * Product::kRows) - begin;
-    multiply_share<Product>(args, input, 0, begin, rows, task % shares, shares);
+    Shares<Product>{args, input, 0, begin, rows, shares}.multiply(task % shares);
   });
 }
 
@@ -109,7 +133,7 @@ void multiply_groups(const LinearArgs& args, const void* input, const RowGroups&
     const Index group = task / shares, begin = groups.row_starts[group], rows = groups.row_starts[group + 1] - begin;
     LinearArgs own = args;
     if (own.bias) own.bias += groups.matrices[group] * args.num_panels * kPanel;
-    multiply_share<Product>(own, input, groups.matrices[group], begin, rows, task % shares, shares);
+    Shares<Product>{own, input, groups.matrices[group], begin, rows, shares}.multiply(task % shares);
   });
 }
 

@@ -5,10 +5,12 @@
 // of kernels. Its leader hands out tasks, works on them too, and waits only for those that another has begun.
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <exception>
 #include <thread>
+#include <vector>
 
 #include "team.h"
 
@@ -96,6 +98,45 @@ class Team {
 
 thread_local Team* led_team = nullptr;
 
+// A claim stalls its thread's stream, so only the last part of a run is open to others, and a claim takes half of what
+// is left of it.
+constexpr Index kStepsPerOpenStep = 4;
+constexpr Index kRunsHelped = 3;  // by one thread. Each look takes a cache line from a thread that is still at work.
+
+// The open part of a run. Its owner claims steps from the front and helpers from the back, all out of one count, so
+// the two never cross. Between jobs the count is at most zero.
+struct alignas(128) Tail {
+  std::atomic<Index> unclaimed{0}, end{0};
+};
+
+// Returns whether the owner had to take every step itself.
+bool take_own(const Runs& runs, Index run, Tail& tail) {
+  const Index length = runs.length(runs.context, run);
+  Index left = length / kStepsPerOpenStep, next = length - left;
+  tail.end.store(length, std::memory_order_relaxed);
+  tail.unclaimed.store(left, std::memory_order_release);
+  runs.take(runs.context, run, 0, next);
+  while (left > 0) {
+    const Index wanted = (left + 1) / 2, found = tail.unclaimed.fetch_sub(wanted, std::memory_order_relaxed);
+    const Index steps = std::clamp<Index>(found, 0, wanted);
+    runs.take(runs.context, run, next, next + steps);
+    next += steps;
+    left = found - wanted;
+  }
+  return next == length;
+}
+
+void help(const Runs& runs, Index run, Tail& tail) {
+  for (Index left = tail.unclaimed.load(std::memory_order_relaxed); left > 0;) {
+    const Index steps = (left + 1) / 2;
+    if (!tail.unclaimed.compare_exchange_weak(left, left - steps, std::memory_order_acquire, std::memory_order_relaxed))
+      continue;
+    const Index end = tail.end.fetch_sub(steps, std::memory_order_relaxed);
+    runs.take(runs.context, run, end - steps, end);
+    left -= steps;
+  }
+}
+
 }  // namespace
 
 void run_in_team(int threads, void (*body)(const void*), const void* context) {
@@ -125,6 +166,19 @@ void run_tasks(int threads, Index count, Task task, const void* context) {
     return;
   }
   in_team(threads, [&] { led_team->lead(count, task, context); });
+}
+
+void run_evenly(int threads, const Runs& runs) {
+  if (runs.count == 1) return runs.take(runs.context, 0, 0, runs.length(runs.context, 0));
+  thread_local std::vector<Tail> kept;
+  if (Index(kept.size()) < runs.count) kept = std::vector<Tail>(runs.count);
+  for_each_task(runs.count, threads, [runs, tails = kept.data()](Index run, Index) {
+    if (!take_own(runs, run, tails[run])) return;  // one that was helped is among the last, and others wait for it
+    for (Index ahead = 1; ahead < runs.count && ahead <= kRunsHelped; ++ahead) {
+      const Index other = (run + ahead) % runs.count;
+      help(runs, other, tails[other]);
+    }
+  });
 }
 
 }  // namespace foredraft

@@ -7,8 +7,19 @@ namespace foredraft {
 
 using Task = void (*)(const void* context, Index index, Index member);
 
+// Work that lies in runs of steps. A run is fastest from end to end, but its steps may be taken in any order.
+struct Runs {
+  Index count;
+  Index (*length)(const void* context, Index run);
+  void (*take)(const void* context, Index run, Index begin, Index end);
+  const void* context;
+};
+
 void run_in_team(int threads, void (*body)(const void*), const void* context);
 void run_tasks(int threads, Index count, Task task, const void* context);
+
+// Each run is a task. A thread that has finished its own takes steps from the ends of others.
+void run_evenly(int threads, const Runs& runs);
 
 namespace {
 
