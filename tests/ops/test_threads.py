@@ -26,6 +26,18 @@ def test_every_thread_count_gives_the_same_bits(isa, threads):
     assert [(name, rows) for name, make in CALLS.items() for rows in (2, 67) if differs(make, rows)] == []
 
 
+@every_isa
+@pytest.mark.parametrize("name", ["linear int8", "linear fp16"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_threads_that_take_over_each_others_panels_add_each_once(isa, name, rows):
+    """The shares are long enough to be helped with, and leave panels over beside a lone row's streams."""
+    sizes = {"rows": rows, "width": 2950, "depth": 64, "isa": isa}
+    expected = CALLS[name](Case(**sizes)).outcome()
+    for threads in (2, 5):
+        call = CALLS[name](Case(**sizes, threads=threads))
+        assert all(call.outcome() == expected for _ in range(3))
+
+
 def sharing_operands(call):
     """Its kernels, weights and plans are made once, for all callers. A cache that it writes is not."""
     written = {path.partition(".")[0] for path in call.written()}
