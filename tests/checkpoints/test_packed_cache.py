@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import json
 import logging
 import os
 import shutil
@@ -20,6 +21,7 @@ from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
 from foredraft.ops.formats import Format
+from tests.checkpoints.test_grouped import SIZES, save_both
 from tests.checkpoints.test_quantised_targets import KINDS, TOKENS, WHOLE_GROUPS, saved
 from tests.ops.weights import weight_in
 from tests.support import gguf_models, tiny
@@ -168,6 +170,15 @@ def test_other_weights_of_the_same_size_and_time_answer_and_take_the_old_ones_ro
     assert len(copies()) == 1
     shutil.rmtree(cache)
     assert torch.equal(after, logits(other))
+
+
+def test_corrected_settings_beside_the_weights_take_effect(tmp_path):
+    source = tiny.save_target(tmp_path / "source", tiny.target(**SIZES).half())
+    right, _ = save_both(tmp_path, source, "gptq v1 of 8 bits")
+    older = tiny.edited_copy(right, tmp_path / "older", {"quantization_config": None})
+    for format in ("gptq_v2", "gptq"):  # their zero points differ by one
+        (older / "quantize_config.json").write_text(json.dumps({"bits": 8, "group_size": 64, "format": format}))
+        assert torch.equal(logits(older, "auto"), logits(right, "auto")) == (format == "gptq")
 
 
 def test_weights_that_change_during_a_load_are_not_kept(model, monkeypatch):

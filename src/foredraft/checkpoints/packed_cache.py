@@ -101,7 +101,8 @@ class PackedCache:
         files, checkpoint = self._weights.files, self._weights.checkpoint
         before = stamps(files)
         content = remembered(["content", before], partial(_content_hash, files), checkpoint.name)
-        key = [content, digest(repr(checkpoint.config)), self._recipe, _code_hash()]
+        settings = checkpoint.config, self._weights.quantisation  # the latter may come from a file of its own
+        key = [content, digest(repr(settings)), self._recipe, _code_hash()]
         entry = CacheEntry(Kind.WEIGHTS, key, checkpoint.name, self._detail)
         if entry.use():
             with suppress(OSError):
