@@ -128,9 +128,8 @@ class Target(Mirrored):
     def check_peak(self, largest_logit: float) -> None:
         self.group.check()  # on a GPU, a sum that lost a rank gives numbers and no error
         if not math.isfinite(largest_logit):
-            cause = (
-                "they overflow fp16, so use --weights bf16" if self.format is Format.FP16 else "its weights are damaged"
-            )
+            overflows = self.format is Format.FP16 and self.ops.device != HOST  # a CPU multiplies in fp32
+            cause = "they overflow fp16, so use --weights bf16" if overflows else "its weights are damaged"
             raise CheckpointError(f"{self.spec.name} gives logits that are not finite; {cause}")
 
     @on_every_rank
