@@ -64,7 +64,9 @@ std::optional<KernelTable> table_for(const std::string& isa) {
     return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded, kAvx512Bf16, kAvx512Bf16Attend);
   if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded);
   if (isa == "avx512" && avx512) return kAvx512;
+#ifndef FOREDRAFT_NO_AVX_VNNI
   if (isa == "avx-vnni" && avx2 && leaf_has(7, 1, 0, 4)) return extended(kAvx2, kAvxVnni, kAvxVnniRounded);
+#endif
   if (isa == "avx2" && avx2) return kAvx2;
 #endif
 #ifdef FOREDRAFT_ARM

@@ -1,3 +1,5 @@
+include(CheckCXXCompilerFlag)
+
 option(FOREDRAFT_SANITIZE "Build the kernels with AddressSanitizer and UBSan, as tools/sanitize does" OFF)
 
 # Adds the kernels for every instruction set of the target's processor family. dispatch.h chooses at run time.
@@ -25,7 +27,12 @@ function(add_kernels target)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_definitions(${target} PRIVATE FOREDRAFT_X86)
     add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-    add_instruction_set(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+    check_cxx_compiler_flag(-mavxvnni FOREDRAFT_COMPILES_AVX_VNNI)  # from GCC 11 and Clang 12 on
+    if(FOREDRAFT_COMPILES_AVX_VNNI)
+      add_instruction_set(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+    else()
+      target_compile_definitions(${target} PRIVATE FOREDRAFT_NO_AVX_VNNI)
+    endif()
     add_instruction_set(avx512 -mavx512f -mavx512bw -mfma)
     add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma)
     add_instruction_set(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
