@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
+from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.core.config import EngineConfig
+from foredraft.core.errors import CheckpointError
 from foredraft.drafters import published
 from foredraft.drafters.shelf import RUN_ID_FILE, Shelf
 from foredraft.engine.loading import load
@@ -96,6 +98,7 @@ def test_a_published_drafter_comes_between_the_users_and_the_fitted_one(
 ):
     monkeypatch.setattr("foredraft.engine.audition.POOR_ACCEPT_LENGTH", 1)
     with_fitted(tiny_llama, tiny_drafter)
+    published.download_for(str(tiny_llama))
     assert found(tiny_llama) == hub.snapshot
     own = trained(tiny_llama, tiny_drafter, tmp_path / "own")
     hub.asked.clear()
@@ -103,13 +106,36 @@ def test_a_published_drafter_comes_between_the_users_and_the_fitted_one(
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [(None, "gains nothing"), ("offline", "unreachable"), ("no weights", "safetensors")]
+    ("fault", "reason"), [(None, "gains nothing"), ("offline", "could not be fetched"), ("no weights", "safetensors")]
 )
 def test_a_published_drafter_that_fails_is_passed_over(tiny_llama, tiny_drafter, hub, caplog, fault, reason):
     fitted = with_fitted(tiny_llama, tiny_drafter)
     hub.online = fault != "offline"
     if fault == "no weights":
         (hub.repository / "model.safetensors").unlink()
+    published.download_for(str(tiny_llama))
     assert found(tiny_llama) == fitted
     assert f"does without {hub.NAME}" in caplog.text
     assert reason in caplog.text
+
+
+def test_a_model_that_is_here_never_waits_for_a_download(tiny_llama, hub, caplog):
+    assert (found(tiny_llama), hub.asked) == ("LOOKUP", [])
+    assert f"`foredraft pull {tiny_llama}`" in caplog.text
+
+
+def test_it_is_fetched_with_a_model_that_is_being_fetched(tiny_llama, tmp_path, hub):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "model-00001-of-000010.safetensors").touch()
+    published.require_at_hand(hub.NAME, Checkpoint(folder))
+    hub.online = False
+    with pytest.raises(CheckpointError, match="unreachable"):
+        published.require_at_hand(hub.NAME, Checkpoint(folder))
+    (folder / "model-00010-of-000010.safetensors").touch()
+    with pytest.raises(CheckpointError, match="not downloaded"):
+        published.require_at_hand(hub.NAME, Checkpoint(folder))
+
+
+def test_pull_fetches_it(foredraft, tiny_llama, hub):
+    foredraft("pull", tiny_llama)
+    assert "model.safetensors" in hub.downloaded()

@@ -1,3 +1,5 @@
+import os
+
 from foredraft.cli import terminal
 from foredraft.cli.options import EngineOptions, ModelArgument
 
@@ -11,9 +13,12 @@ def pull(options: EngineOptions, name: ModelArgument = None) -> None:
         import PIL.Image
 
         from foredraft.core.memory import format_bytes
+        from foredraft.drafters.published import download_for
         from foredraft.engine.loading import load
         from foredraft.engine.opening import prepare_opening
 
+        if config.drafter_names == ["auto"]:
+            download_for(os.fspath(config.model))
         loaded = load(config)
         target = loaded.target
         if target.vision:  # otherwise the image processor's settings are fetched for the first image

@@ -17,7 +17,7 @@ from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.methods import FEATURE_METHODS, SMALL_MODEL, keyword_method, recognise
 from foredraft.drafters.mtp import has_mtp_head, separate_head
 from foredraft.drafters.protocol import Drafter
-from foredraft.drafters.published import published_for, require_reachable
+from foredraft.drafters.published import published_for, require_at_hand
 from foredraft.drafters.shelf import Shelf
 from foredraft.drafters.small_model import SmallModelDrafter, check_vocabulary
 from foredraft.drafters.spec import FeatureSpec
@@ -161,7 +161,7 @@ def _automatic(
     for number, (origin, name) in enumerate(candidates):
         try:
             if origin is Origin.PUBLISHED:
-                require_reachable(str(name))
+                require_at_hand(str(name), target_files)
             selected = replace(_named(name, config, target_files, target), origin=origin)
         except CheckpointError as error:
             if origin is not Origin.BUNDLED:
