@@ -197,7 +197,7 @@ def test_cached_weights_never_mix_a_base_with_its_adapters(tmp_path, monkeypatch
     for _ in range(2):
         for folder, expected in ((base, model), (adapter, reference), (tmp_path / "beside", beside)):
             loaded = loaded_with(folder, weights="int8")
-            assert loaded.target.is_cached
+            assert loaded.target.cached_as
             assert relative_error(our_logits(loaded), logits_of(expected)) < 0.1
     assert relative_error(logits_of(model), logits_of(reference)) > 0.3
 
