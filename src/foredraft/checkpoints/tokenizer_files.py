@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 
 from foredraft.checkpoints.checkpoint import Checkpoint
@@ -86,13 +86,10 @@ def _has_its_template(checkpoint: Checkpoint) -> bool:
 
 def _load(checkpoint: Checkpoint, folder: Path) -> Any:
     """AutoTokenizer imports configs to choose a class, which takes longer than loading a small Llama."""
-    if checkpoint.config.get("model_type") == "llama" and (folder / "tokenizer.json").is_file():
-        settings = checkpoint.read_json("tokenizer_config.json") or {}
-        if settings.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast"):
+    if (folder / "tokenizer.json").is_file():
+        kind = (checkpoint.read_json("tokenizer_config.json") or {}).get("tokenizer_class")
+        is_llama = checkpoint.config.get("model_type") == "llama"
+        # GPT2Tokenizer would split text its own way, and not as the file says and the model has learned.
+        if kind == "GPT2Tokenizer" or (is_llama and kind in ("TokenizersBackend", "PreTrainedTokenizerFast")):
             return TokenizersBackend.from_pretrained(folder)
-        if settings.get("tokenizer_class") == "GPT2Tokenizer":  # which splits text its own way, whatever the file says
-            tokenizer = TokenizersBackend.from_pretrained(folder)
-            add_prefix_space = bool(settings.get("add_prefix_space"))
-            tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
-            return tokenizer
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
