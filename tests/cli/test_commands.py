@@ -11,6 +11,7 @@ from tests.support.engines import REAL_CONFIGS, greedy
 
 FIELDS = (
     "id text token_ids finish_reason prompt_tokens steps accept_length first_token_seconds decode_seconds cached_tokens"
+    " content reasoning tool_calls logprobs"
 )
 
 

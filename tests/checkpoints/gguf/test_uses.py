@@ -57,7 +57,7 @@ def test_an_embedded_mtp_head_drafts_as_in_safetensors(tmp_path, as_ollama):
         }
         contents = converted(model).edited(tensors=published)
     path = contents.write(tmp_path / "model.gguf")
-    assert load(EngineConfig(model=path)).drafter_name == "mtp + ngram"
+    assert load(EngineConfig(model=path)).drafter_name == "mtp + table"
     assert_same_proposals(*(ragged_run(each, "mtp", 3) for each in (path, folder)))
 
 
