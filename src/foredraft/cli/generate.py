@@ -1,6 +1,5 @@
 import logging
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,11 +13,13 @@ from foredraft.core.imports import importing_engine
 
 if TYPE_CHECKING:
     from foredraft.prompts import Prompt
+    from foredraft.prompts.rows import PromptFiles
 
 _log = logging.getLogger(__name__)
 
 _STANDARD_INPUT = "-"
 _PROMPTS_HELP = "A file of prompts: JSON, JSON Lines, CSV, TSV, or one on each line. Repeatable."
+_OUT_HELP = "Write the replies to this .jsonl, .csv or .tsv file. Run the command again to resume."
 
 
 def generate(
@@ -28,28 +29,38 @@ def generate(
     prompt: Annotated[str | None, Argument(help="A piped document goes before it. - is standard input.")] = None,
     dash: Annotated[str | None, Argument(metavar="[-]", help="Wait for the document, however long it takes.")] = None,
     prompts: Annotated[list[Path] | None, Option(help=_PROMPTS_HELP)] = None,
+    template: Annotated[str | None, Option(help='Builds each prompt from columns, as in "Classify: {text}".')] = None,
+    out: Annotated[Path | None, Option(help=_OUT_HELP)] = None,
     limit: Limit = None,
     raw: Raw = False,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each prompt.")] = False,
     image: Annotated[list[Path] | None, Option(help="An image to go with each prompt. Repeatable.")] = None,
 ) -> None:
     """Answer a prompt, or a file of prompts."""
-    from foredraft.chat.conversation import with_images
     from foredraft.chat.images import read_image_file
     from foredraft.prompts import Prompt
+    from foredraft.prompts.rows import PromptFiles
+    from foredraft.prompts.template import Template
 
     config, params, document = options.config(), sampling.params(), piped.Document()
     reply_options = abilities.options()
-    abilities.check(raw=raw, as_json=as_json)
+    abilities.check(raw=raw, as_json=as_json or out is not None)
     if image and raw:
         raise OptionError("--image needs the chat template, which gives it its place; leave --raw out")
     words = [word for word in (prompt, dash) if word is not None]
     if words and prompts:
         raise OptionError("both a prompt and --prompts were given; use one of them")
-    if limit is not None and not prompts:
-        raise OptionError("--limit applies to a file of prompts; add --prompts")
+    for flag, value in (("--limit", limit), ("--template", template), ("--out", out)):
+        if value is not None and not prompts:
+            raise OptionError(f"{flag} applies to a file of prompts; add --prompts")
     images = [read_image_file(path, config.max_image_pixels) for path in image or ()]
-    questions = _read_files(prompts, limit, raw=raw) if prompts else []
+    files = PromptFiles(prompts or [], limit, raw, None if template is None else Template(template))
+    if out is not None:
+        from foredraft.cli.batch import BatchCommand
+
+        BatchCommand(files, out, config, params, abilities, images).run(as_json=as_json)
+        return
+    questions = _read_files(files) if prompts else []
     text, may_have_document = ("", False) if prompts else _typed(words)
 
     with terminal.loading():
@@ -61,21 +72,21 @@ def generate(
         engine = load(config).engine()
         if may_have_document:
             text = _joined(document.read(), text)
-        questions = [
-            replace(question, messages=[*question.messages[:-1], with_images(question.messages[-1], images)])
-            for question in map(abilities.with_system, questions or [Prompt.of_text(0, text)])
-        ]
+        questions = [abilities.with_system(each).with_images(images) for each in questions or [Prompt.of_text(0, text)]]
         answering = Answering(engine, questions, params, reply_options, raw=raw, as_json=as_json, headed=bool(prompts))
     with keeping_opening(engine, config):
         answering.run()
     document.refuse_if_late()
 
 
-def _read_files(paths: list[Path], limit: int | None, *, raw: bool) -> list["Prompt"]:
+def _read_files(files: "PromptFiles") -> list["Prompt"]:
     from foredraft.prompts import read_prompt_files
 
-    prompts = read_prompt_files(paths, limit, raw=raw)
-    if limit is None and piped.has_unread_bytes():
+    if files.template:
+        prompts = [files.prompt(row) for row in files.rows()]
+    else:
+        prompts = read_prompt_files(files.paths, files.limit, raw=files.raw)
+    if files.limit is None and piped.has_unread_bytes():
         _log.warning("standard input is not read beside a file of prompts; put its text into the prompts")
     return prompts
 

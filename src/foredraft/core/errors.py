@@ -51,6 +51,10 @@ class RankError(ForedraftError):
     """A rank of a tensor-parallel model has ended, and the others with it."""
 
 
+class JobError(ForedraftError):
+    """A batch job's output cannot be begun or continued."""
+
+
 class TrainingError(ForedraftError):
     """A training run cannot start or go on."""
 

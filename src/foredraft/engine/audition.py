@@ -73,9 +73,9 @@ class Audition:
 
         question = [
             ["fit", _CHECK_VERSION, self._may_be_narrow, built_in_tokens(self._tokenizer, self._num_prompts)],
-            [_sample(self._target.files), str(self._target.format)],
+            [sampled_digest(self._target.files), str(self._target.format)],
             [rotary([1]).tolist() for rotary in self._target.spec.rotaries],
-            [_sample(Weights(drafter.checkpoint).files), self._precision, layout, drafter.config.fields],
+            [sampled_digest(Weights(drafter.checkpoint).files), self._precision, layout, drafter.config.fields],
         ]
         return bool(remembered(question, ask))
 
@@ -89,7 +89,7 @@ class Audition:
         return Probe(self._target, self._tokenizer, self._limits(), taps, questions, _REPLY_TOKENS)
 
 
-def _sample(files: Sequence[Path]) -> str:
+def sampled_digest(files: Sequence[Path]) -> str:
     """Pieces of the content tell models apart: reading all is slow, and names and times survive a replacement."""
     digest = hashlib.sha256()
     for path in files:

@@ -4,7 +4,8 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from foredraft.core.errors import PromptError
@@ -58,6 +59,13 @@ def key_of(name: str) -> str:
     return _SYNONYMS.get(key, key)
 
 
+def named(names: Collection[str], wanted: str) -> list[str]:
+    """Those that are spelled so, or else those that differ only in letter case, spaces and signs."""
+    if exact := [name for name in names if name == wanted]:
+        return exact
+    return [name for name in names if _plain(name) == _plain(wanted) != ""]
+
+
 def fields_of(record: Mapping[str, Any]) -> dict[str, Any]:
     """Those that mean something here. One with no value is None."""
     fields: dict[str, Any] = {}
@@ -89,6 +97,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:_SHOWN_NAMES]) + ", ..." * (len(shown) > _SHOWN_NAMES) or "none"
 
 
+@lru_cache(maxsize=1024)  # every record of a file has the same few names
 def _plain(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower()))
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from foredraft.core.errors import PromptError
 
@@ -11,11 +11,43 @@ _NOT_JSON = {"`": "a code fence", "/": "a comment", "#": "a comment", "'": "sing
 
 
 def json_records(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[int, object]]:
-    """JSON Lines are read one by one. From a value that spans lines on, the rest of the file is read at once."""
-    for number, text in lines:
+    """JSON Lines are read one by one. From a value that spans lines on, the rest of the file is read at once.
+
+    A fault that spoils only its own line takes the place of that line's record. Any other is raised.
+    """
+    has_whole_lines = False
+    ahead: list[tuple[int, str]] = []
+    while line := (ahead.pop() if ahead else next(lines, None)):
+        number, text = line
         if _is_unfinished(text):
-            text = "\n".join([text, *(later for _, later in lines)])
-        yield from _records(text, number, source)
+            following = next((each for each in lines if each[1].strip()), (number + 1, ""))
+            may_go_on = text.rstrip().endswith(("[", ",", ":")) and not has_whole_lines
+            is_cut = _is_object(following[1]) or (has_whole_lines and not following[1])
+            if may_go_on or not is_cut or not text.startswith("{"):
+                gap = "\n" * (following[0] - number) * bool(following[1])
+                yield from _records(
+                    "\n".join([text + gap + following[1], *(rest for _, rest in lines)]), number, source
+                )
+                return
+            ahead.append(following)
+        yield from _records_of_line(text, number, source)
+        has_whole_lines = has_whole_lines or bool(text.strip())
+
+
+def _records_of_line(text: str, number: int, source: str) -> Iterable[tuple[int, object]]:
+    if text.lstrip().startswith("["):  # a fault would take the rest of the list with it
+        return _records(text, number, source)
+    try:
+        return list(_records(text, number, source))
+    except PromptError as error:
+        return [(number, error)]
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return line.startswith("{") and isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _is_unfinished(line: str) -> bool:

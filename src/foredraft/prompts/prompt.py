@@ -1,10 +1,12 @@
 """One conversation to be answered, whatever file it came from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from foredraft.chat.conversation import Conversation, Dialogue
+from PIL.Image import Image
+
+from foredraft.chat.conversation import Conversation, Dialogue, with_images
 from foredraft.core.errors import PromptError, blaming
 
 
@@ -20,6 +22,10 @@ class Prompt:
     @classmethod
     def of_text(cls, id: str | int, text: str, origin: str = "") -> "Prompt":
         return cls(id, [{"role": "user", "content": text}], origin)
+
+    def with_images(self, images: Sequence[Image]) -> "Prompt":
+        """They go before the text of the last message."""
+        return replace(self, messages=[*self.messages[:-1], with_images(self.messages[-1], images)])
 
     @property
     def raw_text(self) -> str:

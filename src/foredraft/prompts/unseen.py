@@ -15,7 +15,7 @@ def as_it_looks(prompt: Prompt) -> Prompt:
 def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
     match message.get("content"):
         case str(text):
-            return {**message, "content": _text(text)}
+            return {**message, "content": text_as_it_looks(text)}
         case list(parts):
             return {**message, "content": [_part(part) for part in parts]}
     return message
@@ -24,11 +24,11 @@ def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
 def _part(part: object) -> object:
     match part:
         case {"text": str(text), **others}:
-            return others | {"text": _text(text)}
+            return others | {"text": text_as_it_looks(text)}
     return part
 
 
-def _text(text: str) -> str:
+def text_as_it_looks(text: str) -> str:
     """Paragraphs may have been pasted from different places."""
     return "\n\n".join(map(_paragraph, text.split("\n\n")))
 

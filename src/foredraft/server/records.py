@@ -58,6 +58,14 @@ class RecordPreparer:
         task, prepare = self._checked(prompt)
         return lambda: self._desk.submit(task, prepare())
 
+    def submit(self, prompt: Prompt, seed: int) -> list[Answer]:
+        """For a record that is due now. `seed` counts if neither it nor the command has one."""
+        with _blaming(prompt):
+            task = self._task(prompt)
+            if task.params.seed is None:
+                task = replace(task, params=replace(task.params, seed=seed))
+            return self._desk.submit(task, self._desk.preparer.checked(task)())
+
     def _checked(self, prompt: Prompt) -> tuple[Generate, Callable[[], Prepared]]:
         with _blaming(prompt):
             task = self._task(prompt)

@@ -1,0 +1,1 @@
+"""Batch jobs: a file of prompts becomes a file of replies, over as many runs as it takes."""
