@@ -69,7 +69,7 @@ def test_tokens_are_plain_decodings_and_steps_do_not_depend_on_the_batch(
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("weights", ["bf16", "int4"])
+@pytest.mark.parametrize("weights", [pytest.param("bf16", marks=pytest.mark.thorough), "int4"])
 def test_trees_give_plain_decodings_tokens_in_far_fewer_steps(loaded, weights):
     loaded = loaded if weights == "bf16" else load(EngineConfig(weights=weights))
     (plain, plain_steps), (drafted, steps) = (run(loaded, 2, 48, draft_tokens, 1) for draft_tokens in (0, "auto"))
@@ -116,6 +116,7 @@ def test_seeded_output_is_plain_decodings_with_real_drafters(loaded):
 
 
 @pytest.mark.real_model
+@pytest.mark.thorough
 def test_seeded_output_is_plain_decodings_with_random_drafters_of_the_other_methods(tmp_path):
     family = families.save_family(tmp_path, 49152, hidden_size=576, num_hidden_layers=1)
     small = load(EngineConfig(model=SMOLLM2_135M, drafter="none"))
@@ -123,6 +124,7 @@ def test_seeded_output_is_plain_decodings_with_random_drafters_of_the_other_meth
 
 
 @pytest.mark.real_model
+@pytest.mark.thorough
 def test_on_an_interleaved_twin_each_drafter_gets_its_own_layout_and_its_whole_accept_length(loaded, tmp_path):
     original = Checkpoint(DEFAULT_MODEL).folder
     ernie = {"architectures": ["Ernie4_5ForCausalLM"], "model_type": "ernie4_5", "head_dim": 64}
@@ -164,6 +166,7 @@ def mrope_twin(folder):
 
 
 @pytest.mark.real_model
+@pytest.mark.thorough
 def test_an_mrope_twin_has_the_originals_tokens_and_steps(loaded, tmp_path):
     assert run(load(EngineConfig(model=mrope_twin(tmp_path))), 3, 24, 3, 3) == run(loaded, 3, 24, 3, 3)
 

@@ -55,7 +55,9 @@ def test_a_flat_config(tmp_path, caplog, written, meant):
     assert "is not used" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B", "Qwen3-VL-32B-Instruct"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("Qwen3.5-35B-A3B", marks=pytest.mark.thorough), "Qwen3.5-27B", "Qwen3-VL-32B-Instruct"]
+)
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 @pytest.mark.parametrize("within", [True, False])
 def test_a_scaling_added_to_a_nested_config_keeps_its_base_share_and_sections(tmp_path, name, key, within):

@@ -195,7 +195,12 @@ def shared_probe(default_target, thorough):
             "set dflash_config.target_layer_ids to [1, 19, 30]",
             marks=pytest.mark.thorough,
         ),
-        ("target_layer_ids", [2, 20, 31], "set dflash_config.target_layer_ids to [1, 19, 30]"),
+        pytest.param(
+            "target_layer_ids",
+            [2, 20, 31],
+            "set dflash_config.target_layer_ids to [1, 19, 30]",
+            marks=pytest.mark.thorough,
+        ),
         pytest.param(
             "sample_from_anchor", True, "set dflash_config.sample_from_anchor to false", marks=pytest.mark.thorough
         ),

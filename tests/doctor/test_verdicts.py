@@ -83,6 +83,7 @@ def test_the_named_fix_for_taps_mends_a_list_that_may_count_either_way(doctor, t
 
 
 @pytest.mark.parametrize("flags", [("--reasoning", "off"), ("--chat-template-kwargs", '{"ending": "z"}')])
+@pytest.mark.slow
 def test_the_templates_variables_reach_built_in_prompts_and_the_users(doctor, tmp_path, flags):
     drafter, prompts = counting.save_drafter(tmp_path / "drafter", 2, OWN_TEXT), prompts_ending_in("..??", tmp_path)
     assert doctor(drafter, *flags)["accept_length"] > 1.9

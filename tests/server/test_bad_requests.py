@@ -179,6 +179,7 @@ def test_unknown_routes_answer_in_the_same_shape(reciter):
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 @pytest.mark.parametrize("for_agents", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(reciter, mode, for_agents):
     api, statuses = schemathesis.openapi.from_dict(reciter.http.get("/openapi.json").json()), Counter()
     plain_bodies = {"/v1/chat/completions": HI, "/v1/completions": {"prompt": "Hi"}}

@@ -54,7 +54,7 @@ def stopping(monkeypatch, calls_left, *, other_disk):
         monkeypatch.setattr(os, name, wrapped(name, getattr(os, name)))
 
 
-@pytest.mark.parametrize("layout", ["one disk", "two disks", "a link"])
+@pytest.mark.parametrize("layout", ["one disk", pytest.param("two disks", marks=pytest.mark.slow), "a link"])
 def test_a_move_that_is_stopped_at_any_moment_loses_nothing(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     for num_calls in itertools.count():

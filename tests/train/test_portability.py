@@ -130,6 +130,7 @@ def test_a_format_that_would_change_the_drafter_is_refused(tiny_llama, tmp_path,
         train(tiny_llama, tmp_path / "out", 9, init=str(folder), format="speculators")
 
 
+@pytest.mark.slow
 def test_a_mask_embedding_is_kept_and_never_exported_where_it_would_be_lost(tiny_llama, tmp_path, counted_time):
     folder = tiny.save_drafter(tmp_path / "init", tiny.drafter())
     torch.save({"embedding": torch.ones(tiny.HIDDEN_SIZE)}, folder / "mask_embedding.pt")

@@ -55,6 +55,7 @@ def pool_of(folder, *records):
     return PromptPool(pool.held_out + pool.learned, [])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_templates_flags_and_refuses_others(showing, tmp_path, counted_time):
     train(showing, tmp_path, 12, engine_options=TEMPLATING)
     num_first = len(SampleStore(beside(tmp_path), "replies").samples)

@@ -221,6 +221,7 @@ def test_a_finished_run_is_only_exported_again_however_quickly_it_loads(tiny_lla
     assert finish(1, "fp32") == (record, "float32", False)
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_on_other_weights_of_the_same_name(tiny_llama, tmp_path, counted_time):
     model, name = shutil.copytree(tiny_llama, tmp_path / "model"), "model.layers.0.mlp.down_proj.weight"
     tuned = tiny.edited_copy(tiny_llama, tmp_path / "tuned", tensors={name: -tiny.target().state_dict()[name]})
@@ -323,6 +324,7 @@ def test_more_time_adds_replies_and_steps(tiny_llama, tmp_path, counted_time):
     assert 0 < short["steps"] < longer["steps"]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_does_not_fit_is_named_and_left_out(tiny_llama, tmp_path, caplog, counted_time):
     long = Prompt.of_text(0, "x" * 300, "p.txt, line 7")
     train(tiny_llama, tmp_path / "a", 20, pool=PromptPool([long, PROMPTS[0]], []))
