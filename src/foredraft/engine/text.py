@@ -142,10 +142,15 @@ class ReplyText:
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
-    def _extend(self, piece: str, *, last: bool = False) -> None:
-        text, self.text = self.text, ""  # CPython grows a string in place only if one local variable alone holds it
+    def _append(self, piece: str) -> None:
+        """CPython grows a string in place only if one local variable alone holds it, and no comprehension reads it."""
+        text, self.text = self.text, ""
         text += piece
         self.text = text
+
+    def _extend(self, piece: str, *, last: bool = False) -> None:
+        self._append(piece)
+        text = self.text
         if self._answer_stops:
             self._answer.look(text, last=last)
             if self._answer.start is not None:
