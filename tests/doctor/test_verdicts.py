@@ -37,6 +37,7 @@ def prompts_ending_in(endings, folder):
 
 
 @pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.slow
 def test_a_narrow_drafter_is_healthy_and_is_judged_on_the_users_text(doctor, counter, tmp_path, recorded):
     known, keys = (OWN_TEXT, counting.trained_for(counter)) if recorded else (OWN_TEXT_AND_A_LITTLE, {})
     drafter = counting.save_drafter(tmp_path / "drafter", 2, known, **keys)

@@ -57,7 +57,7 @@ def best_fixed_chain(machine, requests, skill):
     return max(map(speed, range(8))) / speed(0)
 
 
-@pytest.mark.parametrize("requests", quick_only([1, 4, 8, 32], 1, 32))
+@pytest.mark.parametrize("requests", [*quick_only([1, 8, 32], 1, 32), pytest.param(4, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize(("skill", "claim"), [(0.7, 0.7), (0.9, 0.6), (0.3, 0.9), (0, 0.9)])
 @pytest.mark.parametrize("pass_seconds", [cpu, lambda rows: 0.01 + 0.00001 * rows, lambda rows: 0.005 + 0.01 * rows])
 def test_it_comes_near_the_best_fixed_chain_on_any_machine(pass_seconds, requests, skill, claim):

@@ -75,7 +75,16 @@ def drafted_models(tiny_llama, tiny_family, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["dflash", "dflash2", "dspark", "eagle3", "model", "mtp"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        "dflash2",
+        "dspark",
+        "eagle3",
+        "mtp",
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("dflash", "model")),
+    ],
+)
 def test_every_drafter_proposes_what_it_does_on_the_cpu(drafted_models, gpu, method):
     def drafts(backend):
         model, drafter = drafted_models[method]

@@ -17,7 +17,7 @@ NUM_CALLERS = 4
 
 
 @every_isa
-@pytest.mark.parametrize("threads", [2, 3, 7, 32, *(pytest.param(n, marks=pytest.mark.thorough) for n in (61, 1024))])
+@pytest.mark.parametrize("threads", [2, 3, 32, *(pytest.param(n, marks=pytest.mark.thorough) for n in (7, 61, 1024))])
 def test_every_thread_count_gives_the_same_bits(isa, threads):
     def differs(make, rows):
         return make(Case(rows, isa=isa, threads=threads)).outcome() != make(Case(rows, isa=isa, threads=1)).outcome()
