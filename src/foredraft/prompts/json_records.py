@@ -1,12 +1,15 @@
 """The records of a JSON file, each with the number of its first line."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 from foredraft.core.errors import PromptError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte order marks
+_LINES_AHEAD = 16
 _NOT_JSON = {"`": "a code fence", "/": "a comment", "#": "a comment", "'": "single quotes"}
 
 
@@ -16,20 +19,16 @@ def json_records(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tupl
     A fault that spoils only its own line takes the place of that line's record. Any other is raised.
     """
     has_whole_lines = False
-    ahead: list[tuple[int, str]] = []
-    while line := (ahead.pop() if ahead else next(lines, None)):
+    ahead: deque[tuple[int, str]] = deque()
+    while line := (ahead.popleft() if ahead else next(lines, None)):
         number, text = line
         if _is_unfinished(text):
-            following = next((each for each in lines if each[1].strip()), (number + 1, ""))
-            may_go_on = text.rstrip().endswith(("[", ",", ":")) and not has_whole_lines
-            is_cut = _is_object(following[1]) or (has_whole_lines and not following[1])
-            if may_go_on or not is_cut or not text.startswith("{"):
-                gap = "\n" * (following[0] - number) * bool(following[1])
-                yield from _records(
-                    "\n".join([text + gap + following[1], *(rest for _, rest in lines)]), number, source
-                )
+            ahead.extend(itertools.islice((each for each in lines if each[1].strip()), _LINES_AHEAD - len(ahead)))
+            if not _is_cut(text, [each for _, each in ahead], has_whole_lines=has_whole_lines):
+                pairs = itertools.pairwise(itertools.chain([line], ahead, lines))
+                rest = "".join("\n" * (below - above) + each for (above, _), (below, each) in pairs)
+                yield from _records(text + rest, number, source)
                 return
-            ahead.append(following)
         yield from _records_of_line(text, number, source)
         has_whole_lines = has_whole_lines or bool(text.strip())
 
@@ -43,11 +42,21 @@ def _records_of_line(text: str, number: int, source: str) -> Iterable[tuple[int,
         return [(number, error)]
 
 
-def _is_object(line: str) -> bool:
-    try:
-        return line.startswith("{") and isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
+def _is_cut(text: str, below: Sequence[str], *, has_whole_lines: bool) -> bool:
+    """Whether an unfinished line is a record of JSON Lines that lacks its end, or the first line of a longer value."""
+    may_hold_all_records = not has_whole_lines and "[" in text and text.rstrip().endswith(("[", ",", ":"))
+    if may_hold_all_records or not text.startswith("{"):
         return False
+    if not (below[0].startswith("{") if below else has_whole_lines):
+        return False
+    joined = "\n".join([text, *below]).rstrip()
+    try:
+        json.JSONDecoder().raw_decode(joined)
+    except json.JSONDecodeError as error:
+        return error.pos < len(joined) or len(below) < _LINES_AHEAD
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _is_unfinished(line: str) -> bool:
