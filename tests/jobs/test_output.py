@@ -61,6 +61,23 @@ def test_an_edited_output_is_left_alone(tmp_path, content):
     assert path.read_bytes() == content
 
 
+@pytest.mark.parametrize("content", [None, b"", RESULTS[0].content + b"note\n"])
+def test_an_output_that_changes_under_a_run_stops_it(tmp_path, content):
+    path = tmp_path / "out"
+    with claimed(path) as output:
+        output.begin(JOB)
+        output.add(RESULTS[:1])
+        if content is None:
+            path.unlink()
+        else:
+            path.write_bytes(content)
+        with pytest.raises(JobError, match="while the job ran"):
+            output.add(RESULTS[1:])
+    path.write_bytes(RESULTS[0].content)
+    assert write(path, []) == (8, 1)
+    assert path.read_bytes() == WHOLE
+
+
 def test_a_removed_output_starts_again(tmp_path):
     write(path := tmp_path / "out", [RESULTS[0], RESULTS[5]])
     path.unlink()

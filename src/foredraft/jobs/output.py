@@ -94,6 +94,9 @@ class Output:
     def add(self, results: Sequence[Result]) -> None:
         with self._ledger:
             self._ledger.executemany("INSERT INTO waiting VALUES (?, ?, ?)", results)
+        status = os.fstat(self._file.fileno())  # the lock keeps out only other runs, not an editor or a shell
+        if not status.st_nlink or status.st_size != self._state.size:
+            raise JobError(f"{self._path} was changed or removed while the job ran; undo that, or start again")
         self._write_due()
 
     def _open_ledger(self) -> None:
