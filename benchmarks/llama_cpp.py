@@ -111,7 +111,8 @@ def context(arguments: argparse.Namespace, extra: list[str]) -> None:
 
 
 def llama_bench(arguments: argparse.Namespace, sizes: str) -> float:
-    options = ["-m", arguments.gguf, *f"-t {arguments.threads} {sizes} -r 1 -o json".split()]
+    """It reads the file beforehand, as we do. Pages of a mapped one may be missing when its clock runs."""
+    options = ["-m", arguments.gguf, *f"-t {arguments.threads} {sizes} --load-mode none -r 1 -o json".split()]
     output = subprocess.check_output([arguments.programs / "llama-bench", *options], stderr=subprocess.DEVNULL)
     return float(json.loads(output)[0]["avg_ts"])
 
