@@ -21,6 +21,7 @@ TOOLS = [
         "function": {
             "name": name,
             "description": description,
+            "strict": True,  # or SmolLM3 writes a file between Python's triple quotes, which is no call
             "parameters": {"type": "object", "properties": dict.fromkeys(keys, STRING), "required": keys},
         },
     }
