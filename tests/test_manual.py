@@ -109,7 +109,7 @@ def home(tmp_path_factory):
     (folder / "question.txt").write_text("Why is the sky blue?\n")
     (folder / "reviews.csv").write_text("text\n" + "".join(f"Review {number}\n" for number in range(NUM_REVIEWS)))
     (records,) = (block.text for block in BLOCKS if (block.page, block.language) == ("formats", "json"))
-    for name in ("questions.jsonl", "train-gsm8k.jsonl"):
+    for name in ("questions.jsonl", "train-gsm8k.jsonl", "requests.jsonl"):
         (folder / name).write_text(records)
     return folder
 
@@ -199,6 +199,11 @@ def test_a_shell_example_runs(text, localised, foredraft):
         outcome = foredraft(*words, stdin=stdin)
         if words[0] == "doctor":  # a random drafter is not healthy
             assert (outcome.status, "as configured" in outcome.out) == (1, True), outcome.err
+        elif words[0] == "generate" and "--out" in words:
+            written = Path(words[words.index("--out") + 1])
+            assert (outcome.status, outcome.out, bool(written.read_text())) == (0, "", True), outcome.err
+            for path in Path().glob(f"{written}*"):  # another example may name it too
+                path.unlink()
         else:
             assert (outcome.status, bool(outcome.out)) == (0, words[0] != "serve"), outcome.err
 

@@ -82,7 +82,7 @@ def test_a_team_runs_python_on_the_callers_thread_and_survives_its_errors():
 
 
 ON_ONE_CORE = """
-import os, resource, torch
+import os, resource, statistics, torch
 from foredraft.ops.cpu import CpuOps
 from foredraft.ops.weight import Weight
 ops = CpuOps(2)
@@ -93,14 +93,20 @@ for thread in os.listdir("/proc/self/task"):
 def switches():
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_nvcsw + usage.ru_nivcsw
-before = switches()
-ops.in_team(lambda: [linear(rows) for _ in range(1000)])
-print(switches() - before)
+counts = []
+for _ in range(9):
+    before = switches()
+    ops.in_team(lambda: [linear(rows) for _ in range(1000)])
+    counts.append(switches() - before)
+print(statistics.median(counts))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it pins threads as Linux does")
 def test_no_kernel_waits_for_a_thread_that_has_no_core():
-    """A barrier would need the core to change hands for each of the 1,000 calls."""
+    """A barrier would need the core to change hands for each of the 1,000 calls, in every round.
+
+    An odd round has that many without one, so the median counts.
+    """
     assert int(subprocess.check_output([sys.executable, "-c", ON_ONE_CORE])) < 500
