@@ -17,6 +17,12 @@ from pathlib import Path
 
 import torch
 
+from foredraft.adapt.descent import evaluation, examples, initial, objective
+from foredraft.adapt.descent.arithmetic import TrainingOps
+from foredraft.adapt.descent.optimizer import Soap
+from foredraft.adapt.descent.parameters import Parameters, Start
+from foredraft.adapt.descent.recipe import Recipe
+from foredraft.adapt.descent.student import guess
 from foredraft.adapt.samples import SampleStore, load_group, load_groups, read_note
 from foredraft.bench.results import processor_name
 from foredraft.core.config import PRECISION_CHOICES, EngineConfig
@@ -24,17 +30,12 @@ from foredraft.core.memory import keep_heap
 from foredraft.engine.loading import load_target
 from foredraft.engine.prompts import encode_prompts
 from foredraft.ops.device import HOST
-from foredraft.train import blending, evaluation, examples, export, initial, objective
-from foredraft.train.arithmetic import TrainingOps
+from foredraft.train import blending, export
 from foredraft.train.design import Design, taps_for
 from foredraft.train.folder import RunFolder
 from foredraft.train.learning import Learner, Progress
-from foredraft.train.optimizer import Soap
-from foredraft.train.parameters import Parameters, Start
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
-from foredraft.train.recipe import Recipe
 from foredraft.train.speed import measure_speeds
-from foredraft.train.student import guess
 
 DESIGNS = {
     "default": (Recipe(), torch.int8),

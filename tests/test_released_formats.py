@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from foredraft import LLM
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.train.folder import RUN_FORMAT_VERSION, beside
 from foredraft.train.old_prompts import pool_for_run
-from foredraft.train.recipe import Recipe
 from tests.support.engines import complete, greedy
 from tests.support.training import counted_time, train
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.dflash.spec import DFlashSpec
@@ -13,7 +14,6 @@ from foredraft.drafters.methods import recognise
 from foredraft.engine.loading import load
 from foredraft.target.spec import TargetSpec
 from foredraft.train.design import Design
-from foredraft.train.recipe import Recipe
 from tests.support import gemma, tiny
 from tests.support.engines import complete, engine_with, greedy
 from tests.support.proposals import hidden_states, quick_only, ragged_run, reference_target

@@ -12,11 +12,11 @@ from transformers import PreTrainedTokenizerFast
 
 from benchmarks.calibration import source_of
 from foredraft.adapt import passages, source
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.fingerprint import Fingerprint
 from foredraft.engine.loading import load
 from foredraft.train.design import Design
-from foredraft.train.recipe import Recipe
 from tests.support import tiny
 from tests.support.engines import loaded_target
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.core.config import EngineConfig
 from foredraft.prompts import Prompt
 from foredraft.train.budget import Times
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
-from foredraft.train.recipe import Recipe
 from foredraft.train.run import Job, Run
 
 PROMPTS = [Prompt.of_text(number, f"Question {number * 37}") for number in range(8)]

@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from foredraft.adapt.descent import evaluation
 from foredraft.adapt.samples import SampleStore, load_groups, read_note, save_groups
-from foredraft.train import blending, evaluation, learning, replies
+from foredraft.train import blending, learning, replies
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
 from tests.support.training import PROMPTS, copy_run, counted_time, parameters_of, train

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import LLM
+from foredraft.adapt.descent import evaluation
 from foredraft.adapt.samples import SampleStore, load_group
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.vocabulary import EMBEDDING
 from foredraft.engine.loading import load
 from foredraft.target.spec import HEAD
-from foredraft.train import evaluation
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
 from tests.support.engines import greedy

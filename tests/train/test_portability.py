@@ -10,6 +10,8 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file
 
 from foredraft import ForedraftError
+from foredraft.adapt.descent.examples import Example, Slots
+from foredraft.adapt.descent.student import guess
 from foredraft.adapt.samples import SampleStore
 from foredraft.cache.model import ModelCache
 from foredraft.core.batch import Batch, Span, chain_parents
@@ -18,9 +20,7 @@ from foredraft.drafters.protocol import DraftQuery
 from foredraft.engine.loading import load
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
-from foredraft.train.examples import Example, Slots
 from foredraft.train.folder import beside
-from foredraft.train.student import guess
 from tests.drafters.test_speculators import block_logits, check
 from tests.support import families, tiny
 from tests.support.engines import greedy, logits_in_chunks

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from foredraft import LLM
+from foredraft.adapt.descent import evaluation
 from foredraft.adapt.samples import SampleStore
-from foredraft.train import evaluation
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
 from tests.support.engines import greedy

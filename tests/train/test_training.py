@@ -15,11 +15,12 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import LLM, ForedraftError
+from foredraft.adapt.descent import evaluation
 from foredraft.adapt.samples import SampleStore
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.dspark import MARKOV_IN
 from foredraft.prompts import Prompt
-from foredraft.train import evaluation, learning, replies
+from foredraft.train import learning, replies
 from foredraft.train.budget import Times, learning_device
 from foredraft.train.folder import RunFolder, beside
 from foredraft.train.prompt_pool import BUILT_IN, PromptPool
@@ -187,7 +188,7 @@ def interrupted_before_learning(model, out, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("foredraft.train.initial.begin", interrupt)
+        patch.setattr("foredraft.adapt.descent.initial.begin", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(model, out, 100)
 

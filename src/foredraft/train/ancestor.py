@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from foredraft.adapt.descent.parameters import MASK
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.checkpoints.weights import require_memory
 from foredraft.core.errors import OptionError
 from foredraft.drafters.dflash.drafter import read_mask
@@ -18,8 +20,6 @@ from foredraft.engine.loading import Loaded
 from foredraft.ops.formats import Format
 from foredraft.target.spec import HEAD
 from foredraft.train.design import Design
-from foredraft.train.parameters import MASK
-from foredraft.train.recipe import Recipe
 
 
 @dataclass(frozen=True)

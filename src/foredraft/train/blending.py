@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from foredraft.adapt.descent import evaluation
+from foredraft.adapt.descent.parameters import Parameters
 from foredraft.adapt.samples import Sample, load_group
-from foredraft.train import evaluation
-from foredraft.train.parameters import Parameters
 
 KEPT_SHARES = (1.0, 0.75, 0.5, 0.25)  # of the change
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.core.batch import PAGE_SIZE
 from foredraft.core.errors import InsufficientMemoryError, TrainingError
 from foredraft.core.memory import available_bytes, format_bytes
@@ -16,7 +17,6 @@ from foredraft.engine.core import Engine
 from foredraft.engine.loading import Loaded
 from foredraft.ops.device import devices_for, free_bytes
 from foredraft.train.prompt_pool import MAX_PROMPT_BYTES
-from foredraft.train.recipe import Recipe
 from foredraft.train.replies import SHARD_BYTES
 
 _log = logging.getLogger(__name__)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.fitting import taps_for
 from foredraft.core.config import lasting
 from foredraft.core.errors import OptionError
@@ -13,7 +14,6 @@ from foredraft.drafters.formats import FORMAT_VERSION, DrafterConfig
 from foredraft.drafters.methods import recognise
 from foredraft.target.spec import TargetSpec
 from foredraft.train.provenance import target_keys
-from foredraft.train.recipe import Recipe
 
 _SPECS: dict[str, type[DFlashSpec]] = {"dflash": DFlashSpec, "dflash2": DFlash2Spec, "dspark": DSparkSpec}
 _ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "dspark": "DSparkDraftModel"}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from foredraft.adapt.descent.parameters import MASK, Parameters
 from foredraft.adapt.pieces import finished
 from foredraft.adapt.saving import save_drafter
 from foredraft.core.files import replacing
@@ -14,7 +15,6 @@ from foredraft.drafters.dflash.drafter import MASK_FILE
 from foredraft.drafters.vocabulary import TOKEN_OFFSETS
 from foredraft.ops.formats import Format
 from foredraft.target.spec import HEAD
-from foredraft.train.parameters import MASK, Parameters
 
 _METHOD_NAMES = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}
 

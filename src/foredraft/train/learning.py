@@ -10,12 +10,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from foredraft.adapt.descent import evaluation, examples, objective
+from foredraft.adapt.descent.optimizer import Soap
+from foredraft.adapt.descent.parameters import Parameters
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.samples import Sample, load_groups, save_groups
 from foredraft.core.errors import TrainingError
-from foredraft.train import blending, evaluation, examples, objective
-from foredraft.train.optimizer import Soap
-from foredraft.train.parameters import Parameters
-from foredraft.train.recipe import Recipe
+from foredraft.train import blending
 
 _log = logging.getLogger(__name__)
 

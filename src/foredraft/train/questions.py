@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.core.errors import PromptError
 from foredraft.core.request import SamplingParams
 from foredraft.engine.core import Engine
@@ -11,7 +12,6 @@ from foredraft.engine.prompts import EncodedPrompt, encode_prompts
 from foredraft.prompts import Prompt
 from foredraft.server.records import RecordPreparer
 from foredraft.tasks.preparation import Submission
-from foredraft.train.recipe import Recipe
 
 _log = logging.getLogger(__name__)
 

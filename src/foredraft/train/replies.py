@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.samples import STORED_DTYPE, Sample, SampleStore
 from foredraft.core.repetition import loop_start
 from foredraft.drafters.recorder import Recorder
@@ -16,7 +17,6 @@ from foredraft.engine.loading import Loaded
 from foredraft.engine.reply import Reply
 from foredraft.train.prompt_pool import PromptPool
 from foredraft.train.questions import Question, Questions
-from foredraft.train.recipe import Recipe
 
 SHARD_BYTES = 64_000_000
 

@@ -7,6 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from foredraft.adapt.descent import evaluation, initial
+from foredraft.adapt.descent.arithmetic import TrainingOps
+from foredraft.adapt.descent.parameters import Parameters, Start
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.fitting import mask_token_for
 from foredraft.adapt.reading import Reading, most_stored_tokens
 from foredraft.adapt.samples import load_groups, read_note, save_groups
@@ -16,16 +20,13 @@ from foredraft.drafters.selection import Selected
 from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import load_target
 from foredraft.layers.precision import PRECISIONS
-from foredraft.train import budget, calibrating, evaluation, export, initial
+from foredraft.train import budget, calibrating, export
 from foredraft.train.ancestor import Ancestor
-from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design
 from foredraft.train.folder import RunFolder
 from foredraft.train.learning import Learner
-from foredraft.train.parameters import Parameters, Start
 from foredraft.train.prompt_pool import PromptPool
 from foredraft.train.provenance import public_command
-from foredraft.train.recipe import Recipe
 from foredraft.train.replies import ReplyWriter
 from foredraft.train.speed import measure_speeds
 from foredraft.train.turns import Report, Turns

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foredraft.adapt.descent.blocks import BlockAttention
+from foredraft.adapt.descent.examples import Example, Slots
+from foredraft.adapt.descent.parameters import Parameters
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash2 import DFlash2Blocks, DFlash2Spec, Selector
 from foredraft.drafters.dspark import DSparkSpec, MarkovHead
@@ -16,9 +19,6 @@ from foredraft.layers.precision import Precision
 from foredraft.ops.device import put
 from foredraft.ops.formats import Format
 from foredraft.target.spec import HEAD
-from foredraft.train.blocks import BlockAttention
-from foredraft.train.examples import Example, Slots
-from foredraft.train.parameters import Parameters
 
 _ROW_MULTIPLE = 128  # few sizes, since each new one costs PyTorch a new kernel
 

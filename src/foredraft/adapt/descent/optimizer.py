@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from foredraft.train.arithmetic import TrainingOps
-from foredraft.train.recipe import Recipe
+from foredraft.adapt.descent.arithmetic import TrainingOps
+from foredraft.adapt.descent.recipe import Recipe
 
 _MOMENTUM = 0.9
 _VARIANCE_DECAY = 0.97

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from foredraft.adapt.descent.examples import tokens_by_frequency
+from foredraft.adapt.descent.parameters import INPUT_TABLES, OUTPUT_TABLES, OWN_TABLES, Start
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.samples import Sample
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.vocabulary import EMBEDDING
 from foredraft.target.decoder import Target
 from foredraft.target.spec import HEAD
-from foredraft.train.examples import tokens_by_frequency
-from foredraft.train.parameters import INPUT_TABLES, OUTPUT_TABLES, OWN_TABLES, Start
-from foredraft.train.recipe import Recipe
 
 _SAMPLES_FOR_STATISTICS = 64
 _HEAD_NORM_GAIN = 1.5  # normed queries and keys bound the attention scores, and at 1 too tightly to single out a token

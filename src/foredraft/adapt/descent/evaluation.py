@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from foredraft.adapt.descent.examples import Example, Slots
+from foredraft.adapt.descent.parameters import Parameters
+from foredraft.adapt.descent.student import guess
 from foredraft.adapt.samples import Sample
 from foredraft.engine.replay import steps_taken
-from foredraft.train.examples import Example, Slots
-from foredraft.train.parameters import Parameters
-from foredraft.train.student import guess
 
 _ANCHORS_AT_ONCE = 64
 _SHORTEST_BAND = 128

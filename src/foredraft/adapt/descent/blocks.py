@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foredraft.adapt.descent.arithmetic import TrainingOps
+from foredraft.adapt.descent.examples import Example
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.layers.attention import Attend
 from foredraft.layers.outline import Mask
 from foredraft.ops.protocol import Norm
-from foredraft.train.arithmetic import TrainingOps
-from foredraft.train.examples import Example
 
 _ROWS_PER_CALL = 224  # every row of a call is scored against every other, so more would waste more
 _ROW_MULTIPLE, _KEY_MULTIPLE = 32, 64  # few sizes, since each new one costs PyTorch a new kernel

@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.samples import Sample
-from foredraft.train.recipe import Recipe
 
 _CONTEXT_ROWS_PER_BLOCK = 16
 

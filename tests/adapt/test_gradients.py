@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from foredraft.adapt.descent import blocks, initial, objective
+from foredraft.adapt.descent.arithmetic import TrainingOps
+from foredraft.adapt.descent.examples import Example, Slots, draw_batch
+from foredraft.adapt.descent.parameters import Parameters
+from foredraft.adapt.descent.student import guess
 from foredraft.adapt.samples import Sample
 from foredraft.ops.cpu import CpuOps
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference import TorchOps, rms_norm
-from foredraft.train import blocks, initial, objective
-from foredraft.train.arithmetic import TrainingOps
 from foredraft.train.design import Design
-from foredraft.train.examples import Example, Slots, draw_batch
-from foredraft.train.parameters import Parameters
-from foredraft.train.student import guess
 from tests.ops.calls import ROUNDING_SETS
 from tests.support import tiny
 from tests.support.engines import loaded_target, logits_in_chunks

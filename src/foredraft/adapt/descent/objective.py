@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft.train.examples import Example, Slots
-from foredraft.train.parameters import Parameters, places_of
-from foredraft.train.recipe import Recipe
-from foredraft.train.student import guess, padded
+from foredraft.adapt.descent.examples import Example, Slots
+from foredraft.adapt.descent.parameters import Parameters, places_of
+from foredraft.adapt.descent.recipe import Recipe
+from foredraft.adapt.descent.student import guess, padded
 
 _COLUMN_MULTIPLE = 512
 

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from foredraft.adapt.descent.arithmetic import TrainingOps
 from foredraft.adapt.fitting import FUSION
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import PREDECESSORS, SUCCESSORS
@@ -15,7 +16,6 @@ from foredraft.ops.formats import Format
 from foredraft.ops.protocol import Linear
 from foredraft.target.decoder import Target
 from foredraft.target.spec import HEAD
-from foredraft.train.arithmetic import TrainingOps
 
 INPUT_TABLES, OUTPUT_TABLES = (MARKOV_IN, PREDECESSORS), (MARKOV_OUT, SUCCESSORS)
 OWN_TABLES = (EMBEDDING, HEAD)

@@ -1,0 +1,1 @@
+"""Learning by gradient: the drafter as parameters, its loss and its optimiser."""
