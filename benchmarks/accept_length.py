@@ -55,7 +55,7 @@ def record(
     path = folder and folder / f"{digest([config.model, config.weights, config.reasoning, texts, taps, max_tokens])}.pt"
     if path and path.exists():
         return [Transcript(**fields) for fields in torch.load(path, weights_only=True)]
-    transcripts = transcriber.answer(tokens, max_tokens)
+    transcripts = [replace(each, states=each.states.bfloat16()) for each in transcriber.answer(tokens, max_tokens)]
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save([{k: v for k, v in asdict(each).items() if k != "timeline"} for each in transcripts], path)
@@ -132,6 +132,7 @@ def main() -> None:
     named = {names: load_drafters(loaded, names) for names in args.drafters}
     taps = {tap for drafters in named.values() for drafter in drafters for tap in drafter.taps}
     taps.update(taps_for(loaded.target.spec))  # so that the replies serve a drafter that is made later
+    taps.add(loaded.target.spec.num_layers)  # it gives the logits
     for name, prompts in sets:
         transcripts = record(loaded, prompts, sorted(taps), args.max_tokens, args.replies)
         kept = [transcript for transcript in transcripts if not transcript.looped]

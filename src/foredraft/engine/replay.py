@@ -101,7 +101,7 @@ class Transcriber:
         """`taps` must hold those of every drafter to be measured."""
         self._taps = sorted({0, *taps})
         self._recorder = Recorder(self._taps, torch.float32)
-        plain = replace(limits, draft_tokens=0, planned=False, prefix_cache_bytes=0)
+        plain = replace(limits, draft_tokens=0, planned=False)
         self.engine = Engine(target, tokenizer, [self._recorder], plain)
 
     def answer(
