@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from foredraft.core.errors import CheckpointError
@@ -17,6 +16,7 @@ from foredraft.layers.outline import Shapes
 from foredraft.target.spec import TargetSpec
 
 MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
+_TANH = 1.0  # as a soft cap
 _MIXERS = {"gated": "markov_head.gate_proj", "rnn": "markov_head.joint_proj"}
 
 
@@ -52,6 +52,7 @@ class MarkovHead:
     """For serving and for training."""
 
     def __init__(self, spec: DSparkSpec, load: Loader) -> None:
+        self._ops = load.ops
         self._type = spec.head_type
         self.embedding = load.linear(load.matrix(MARKOV_IN.removesuffix(".weight"), spec.vocab_size, spec.rank))
         self.output = load.linear(load.matrix(MARKOV_OUT.removesuffix(".weight"), spec.draft_vocab_size, spec.rank))
@@ -60,12 +61,14 @@ class MarkovHead:
 
     def step(self, embedded: Tensor, hidden: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """What `output` turns into a shift of the logits, and the next states. States start as zeros."""
+        ops = self._ops
         if self._type == "gated":
-            return _sigmoid(self._mix(torch.cat([hidden, embedded], dim=1))) * embedded, states
+            return ops.gate(embedded, self._mix(ops.join([hidden, embedded]))), states
         if self._type == "rnn":
-            gate, candidate, output = self._mix(torch.cat([states, embedded, hidden], dim=1)).chunk(3, 1)
-            states = _sigmoid(gate) * states + _sigmoid(-gate) * torch.tanh(candidate.contiguous())
-            return torch.tanh(output.contiguous()), states
+            gate, candidate, output = self._mix(ops.join([states, embedded, hidden])).chunk(3, 1)
+            candidate = ops.softcap(candidate, _TANH)
+            kept = ops.gate(ops.add(states, candidate, -1), gate)
+            return ops.softcap(output, _TANH), ops.add(kept, candidate)
         return embedded, states
 
 
@@ -80,16 +83,12 @@ class DSparkDrafter(DFlashDrafter):
     def _draw(self, slots: Slots, growth: Growth) -> None:
         if not self.spec.rank:
             return super()._draw(slots, growth)
-        states = slots.hidden.new_zeros((len(slots.starts), self.spec.rank))
+        states = None
         for _, rows in slots.steps(growth):
             embedded = self._head.embedding.rows(growth.previous_tokens())
-            shift, states = self._head.step(embedded, slots.hidden[rows], states[growth.previous_rows()])
-            growth.extend(self._head.output.add_to(slots.logits[rows], shift), self._vocabulary.token_ids)
-
-
-def _sigmoid(values: Tensor) -> Tensor:
-    """PyTorch's own rounds differently in a tensor's tail, which would tie a row's result to its batch."""
-    return 0.5 + 0.5 * torch.tanh(0.5 * values)
+            states = self._ops.zeros_like(embedded) if states is None else self._rows(states, growth.previous_rows())
+            shift, states = self._head.step(embedded, self._rows(slots.hidden, rows), states)
+            growth.extend(self._head.output.add_to(self._rows(slots.logits, rows), shift), self._vocabulary.token_ids)
 
 
 def _recognise(config: DrafterConfig) -> TapIds | None:

@@ -2,8 +2,10 @@
 
 import gc
 import os
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -57,6 +59,11 @@ def put(tensor: Tensor, device: torch.device) -> Tensor:
     if device is HOST and ARRAY in tensor.__dict__:
         return tensor
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def put_numbers(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """As int64, such as rows to take."""
+    return put(from_array(np.array(numbers, np.int64)), device)
 
 
 def check_alive(device: torch.device) -> None:

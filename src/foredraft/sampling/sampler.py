@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foredraft.ops.device import to_array
 from foredraft.ops.gumbel import gumbel, uniform
 from foredraft.ops.protocol import Floats, Ids, Keys, Ops
 from foredraft.sampling import noise, processing
@@ -35,7 +36,7 @@ class Sampler:
     def candidates(self, logits: Tensor, token_ids: Ids | None) -> tuple[Floats, Ids | None]:
         """A drafter's logits on the host, with their columns' tokens. From a GPU only each row's best few come back."""
         if self._ops.device_race is None or logits.shape[1] <= _SHORT_LIST:
-            return logits.float().cpu().numpy(), token_ids
+            return to_array(logits), token_ids
         best, places = logits.float().topk(_SHORT_LIST)
         scores, numbers = torch.stack([best, places.float()]).cpu().numpy()
         return scores, _tokens_of(numbers.astype(np.int64), token_ids)

@@ -23,7 +23,7 @@ from foredraft.drafters.trees import Growth, grow
 from foredraft.drafters.vocabulary import DraftVocabulary, loading, open_weights
 from foredraft.layers.attention import Attention, PagedAttention
 from foredraft.layers.loader import Loader
-from foredraft.ops.device import put
+from foredraft.ops.device import put, put_numbers
 from foredraft.sampling.sampler import Sampler
 from foredraft.target.decoder import Target
 
@@ -67,9 +67,7 @@ class DFlashDrafter:
             self._load_method(load)
         self.cache_shape = spec.stack.cache_shape(load.format)
         own_mask = read_mask(checkpoint, spec.stack.hidden_size)
-        self._mask = (
-            self._vocabulary.embedding.rows([spec.mask_token]) if own_mask is None else own_mask.to(target.ops.device)
-        )
+        self._own_mask = None if own_mask is None else own_mask.to(target.ops.device)
 
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a DFlash spec has at least one tap"
@@ -107,14 +105,20 @@ class DFlashDrafter:
         blocks = Batch.of(map(self._block, queries))
         rotations = {spec.rotary: spec.rotary(blocks.indices)}
         attention = PagedAttention.plan(self._ops, blocks, cache.kv, rotations, spec.stack.masks)
-        embeddings = self._mask.repeat(len(blocks.tokens), 1)
-        embeddings[blocks.row_starts[:-1]] = self._vocabulary.embedding.rows([query.tokens[-1] for query in queries])
         places = put(places_in_blocks(len(span.tokens) for span in blocks.spans), self._ops.device)
+        embeddings = self._vocabulary.embedding.rows(blocks.tokens)
+        if self._own_mask is not None:
+            embeddings = torch.where(places[:, None] > 0, self._own_mask, embeddings)
         (hidden,) = cache.replay(self._layers, embeddings, attention, places)
         ends = blocks.row_starts[1:]
-        hidden = hidden[[row for q, end in zip(queries, ends, strict=True) for row in range(end - q.max_tokens, end)]]
+        rows = [row for query, end in zip(queries, ends, strict=True) for row in range(end - query.max_tokens, end)]
+        hidden = self._rows(hidden, rows)
         logits = spec.scaled(self._vocabulary.head(hidden))
         return Slots(hidden, logits, [0, *itertools.accumulate(query.max_tokens for query in queries[:-1])])
+
+    def _rows(self, values: Tensor, rows: Sequence[int]) -> Tensor:
+        """PyTorch's own indexing takes several times as long."""
+        return self._ops.take_rows(values, put_numbers(rows, self._ops.device))
 
     def _block(self, query: DraftQuery) -> Span:
         num_rows = self.spec.block_rows(query.max_tokens)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.layers.attention import Attention
 from foredraft.layers.loader import Loader
 from foredraft.layers.stack import Context
+from foredraft.ops.device import HOST, put_numbers
 
 
 class DFlashContext:
@@ -43,4 +43,4 @@ class DFlashBlocks:
 
 
 def places_in_blocks(sizes: Iterable[int]) -> Tensor:
-    return torch.tensor([place for size in sizes for place in range(size)])
+    return put_numbers([place for size in sizes for place in range(size)], HOST)
