@@ -1,10 +1,11 @@
-"""Accept lengths of drafters, replayed on the same greedy replies. docs/training.md has the figures.
+"""Accept lengths of drafters, replayed on the same greedy replies. docs/fitting.md has the figures.
 
 python -m benchmarks.accept_length --prompts FILE [FILE ...] [--drafters bundled ngram bundled+table] [--rows 8]
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -19,20 +20,23 @@ from foredraft.core.batch import Batch, Draft, Span, chain_parents, pages_for
 from foredraft.core.cache_entries import digest
 from foredraft.core.config import DEFAULT_MODEL, EngineConfig
 from foredraft.core.positions import TEXT_ONLY
-from foredraft.drafters.protocol import Drafter, DraftQuery, Learner, Lesson
+from foredraft.drafters.protocol import Drafter, DraftQuery, Lesson
 from foredraft.drafters.selection import select_drafters
 from foredraft.drafters.shelf import Shelf
+from foredraft.drafters.table import TableDrafter
 from foredraft.engine.loading import Loaded, load_target
 from foredraft.engine.planning.candidates import merge
 from foredraft.engine.planning.trust import Trust
 from foredraft.engine.prompts import encode_prompts
 from foredraft.engine.replay import GREEDY, Transcriber, Transcript, replay
+from foredraft.ops.protocol import Floats
 from foredraft.prompts import Prompt
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.sampler import Sampler
 from foredraft.sampling.verify import Walk
 
 _LEAST_CHANCE = 0.01
+_NUM_SERVED = 100
 
 
 def load_drafters(loaded: Loaded, names: str) -> Sequence[Drafter]:
@@ -62,53 +66,80 @@ def record(
     return transcripts
 
 
-def teach(drafters: Sequence[Drafter], committed: Sequence[int], gained: list[int]) -> None:
-    """A replay has no logits, so a table learns less here than it does in the engine."""
-    walk = Walk(Rules(GREEDY, 0), committed, Draft.chain(gained[:-1]), 0, False)
+def reply_logits(loaded: Loaded, transcript: Transcript) -> Floats:
+    """A row for each of the reply's tokens as the anchor."""
+    target = loaded.target
+    last = transcript.states[transcript.num_prompt_tokens :, transcript.taps.index(target.spec.num_layers)]
+    return target.logits(last.float().to(target.ops.device)).numpy()
+
+
+def teach(tables: Sequence[TableDrafter], committed: Sequence[int], gained: list[int], logits: Floats) -> None:
+    """A replay has no rejected rows, so a table learns less here than it does in the engine."""
+    walk = Walk(Rules(GREEDY, 0), committed, Draft.chain(gained[:-1]), 0)
     walk.nodes += range(len(gained) - 1)
     walk.tokens += gained
-    for drafter in drafters:
-        if isinstance(drafter, Learner):
-            drafter.learn([Lesson(b"", walk)], np.empty((0, 0), np.float32))
+    for table in tables:
+        table.learn([Lesson(b"", walk)], logits[: len(gained)])
 
 
-def replay_trees(loaded: Loaded, transcripts: Sequence[Transcript], drafters: Sequence[Drafter], rows: int) -> float:
+def tables_among(drafters: Iterable[Drafter]) -> list[TableDrafter]:
+    return [drafter for drafter in drafters if isinstance(drafter, TableDrafter)]
+
+
+@contextmanager
+def forgetting(tables: Sequence[TableDrafter]) -> Iterator[None]:
+    """No measured reply may teach another."""
+    before = [bytes(table.contexts.memory) for table in tables]
+    yield
+    for table, memory in zip(tables, before, strict=True):
+        table.contexts.memory[:] = memory
+
+
+def steps_through(loaded: Loaded, transcript: Transcript, drafters: Sequence[Drafter], trust: Trust, rows: int) -> int:
     """As the planner would draft if a pass always had that many rows: the anchor, and the likeliest nodes."""
     ops = loaded.target.ops
     sampler = Sampler(ops, loaded.target.spec.vocab_size, coupled=True)
-    pages = list(range(pages_for(max(len(each.tokens) for each in transcripts) + rows)))
+    tokens = transcript.tokens
+    pages = list(range(pages_for(len(tokens) + rows)))
     caches = [ModelCache(ops, drafter.cache_shape, len(pages), 1) for drafter in drafters]
+    tables = tables_among(drafters)
+    logits = reply_logits(loaded, transcript) if tables else np.empty((0, 0), np.float32)
+    num_read = num_steps = 0
+    anchor = transcript.num_prompt_tokens
+    while anchor < len(tokens) - 1:
+        span = Span(0, tokens[num_read:anchor], chain_parents(anchor - num_read), num_read, pages)
+        drafts = []
+        for drafter, cache in zip(drafters, caches, strict=True):
+            states = transcript.states[num_read:anchor, [transcript.taps.index(tap) for tap in drafter.taps]]
+            features = states.flatten(1).float().to(ops.device) if drafter.taps else None
+            drafter.observe(Batch.of([span]), features, cache)
+            depth = min(drafter.max_depth, rows - 1)
+            query = DraftQuery(0, tokens[: anchor + 1], pages, depth, Rules(GREEDY, 0), least_chance=_LEAST_CHANCE)
+            drafts += drafter.propose([query], cache, sampler)
+        root = merge(drafts)
+        verified = sorted(trust.rate(root, 0, _LEAST_CHANCE), key=lambda node: -node.chance)[: rows - 1]
+        gain = 1
+        node = root
+        while anchor + gain < len(tokens) - 1 and (node := node.children.get(tokens[anchor + gain])) in verified:
+            gain += 1
+        gained = tokens[anchor + 1 : anchor + 1 + gain]
+        trust.learn(root, gained)
+        teach(tables, tokens[: anchor + 1], gained, logits[anchor - transcript.num_prompt_tokens :])
+        num_read = anchor
+        anchor += gain
+        num_steps += 1
+    for drafter in drafters:
+        drafter.release(0)
+    return num_steps
+
+
+def replay_trees(loaded: Loaded, transcripts: Sequence[Transcript], drafters: Sequence[Drafter], rows: int) -> float:
     trust = Trust()
-    num_tokens = num_steps = 0
-    for id, transcript in enumerate(transcripts):
-        tokens = transcript.tokens
-        num_read = 0
-        anchor = transcript.num_prompt_tokens
-        while anchor < len(tokens) - 1:
-            span = Span(id, tokens[num_read:anchor], chain_parents(anchor - num_read), num_read, pages)
-            drafts = []
-            for drafter, cache in zip(drafters, caches, strict=True):
-                states = transcript.states[num_read:anchor, [transcript.taps.index(tap) for tap in drafter.taps]]
-                drafter.observe(Batch.of([span]), states.flatten(1).to(ops.device) if drafter.taps else None, cache)
-                depth = min(drafter.max_depth, rows - 1)
-                query = DraftQuery(id, tokens[: anchor + 1], pages, depth, Rules(GREEDY, 0), least_chance=_LEAST_CHANCE)
-                drafts += drafter.propose([query], cache, sampler)
-            root = merge(drafts)
-            verified = sorted(trust.rate(root, 0, _LEAST_CHANCE), key=lambda node: -node.chance)[: rows - 1]
-            gain = 1
-            node = root
-            while anchor + gain < len(tokens) - 1 and (node := node.children.get(tokens[anchor + gain])) in verified:
-                gain += 1
-            gained = tokens[anchor + 1 : anchor + 1 + gain]
-            trust.learn(root, gained)
-            teach(drafters, tokens[: anchor + 1], gained)
-            num_read = anchor
-            anchor += gain
-            num_tokens += gain
-            num_steps += 1
-        for drafter in drafters:
-            drafter.release(id)
-    return num_tokens / num_steps
+    num_steps = 0
+    for transcript in transcripts:
+        with forgetting(tables_among(drafters)):
+            num_steps += steps_through(loaded, transcript, drafters, trust, rows)
+    return sum(len(each.tokens) - each.num_prompt_tokens - 1 for each in transcripts) / num_steps
 
 
 def main() -> None:
@@ -124,6 +155,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=32, help="prompts of each file")
     parser.add_argument("--max-tokens", type=int, default=192)
     parser.add_argument("--replies", type=Path, help="a folder that keeps the replies for the next time")
+    parser.add_argument("--served", help="a file of other prompts, whose replies the table learns from first")
     args = parser.parse_args()
 
     sets = prompt_sets(args.prompts, args.limit)
@@ -133,6 +165,11 @@ def main() -> None:
     taps = {tap for drafters in named.values() for drafter in drafters for tap in drafter.taps}
     taps.update(taps_for(loaded.target.spec))  # so that the replies serve a drafter that is made later
     taps.add(loaded.target.spec.num_layers)  # it gives the logits
+    for _, prompts in prompt_sets([args.served], _NUM_SERVED) if args.served else ():
+        tables = tables_among(drafter for drafters in named.values() for drafter in drafters)
+        for served in record(loaded, prompts, sorted(taps), args.max_tokens, args.replies):
+            first = served.num_prompt_tokens + 1
+            teach(tables, served.tokens[:first], served.tokens[first:], reply_logits(loaded, served))
     for name, prompts in sets:
         transcripts = record(loaded, prompts, sorted(taps), args.max_tokens, args.replies)
         kept = [transcript for transcript in transcripts if not transcript.looped]
@@ -141,7 +178,8 @@ def main() -> None:
             if args.rows:
                 accept_length = replay_trees(loaded, kept, drafters, args.rows)
             else:
-                accept_length = replay(loaded.target, kept, drafters[0], args.draft_tokens).tokens_per_step
+                widened = [replace(each, states=each.states.float()) for each in kept]
+                accept_length = replay(loaded.target, widened, drafters[0], args.draft_tokens).tokens_per_step
             print(f"  {names}: {accept_length:.3f}", flush=True)
 
 

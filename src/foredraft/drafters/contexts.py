@@ -26,14 +26,14 @@ class Contexts:
     """A key is a context's hash of 64 bits, and has two slots to choose from. Zeros are an empty table."""
 
     def __init__(self, memory: mmap.mmap) -> None:
-        self._memory = memory
+        self.memory = memory
         self._num_buckets = len(memory) // _BUCKET_BYTES
 
     def get(self, key: int) -> Guesses | None:
         offset = key % self._num_buckets * _BUCKET_BYTES
-        fields = _SLOT.unpack_from(self._memory, offset)
+        fields = _SLOT.unpack_from(self.memory, offset)
         if fields[0] != key:
-            fields = _SLOT.unpack_from(self._memory, offset + _SLOT.size)
+            fields = _SLOT.unpack_from(self.memory, offset + _SLOT.size)
             if fields[0] != key:
                 return None
         return fields[1], fields[2 : 2 + NUM_GUESSES], fields[2 + NUM_GUESSES :]
@@ -51,20 +51,20 @@ class Contexts:
             filling = [0] * (NUM_GUESSES - len(best))
             tokens = best + filling
             chances = [*map(means.__getitem__, best), *filling]
-        _SLOT.pack_into(self._memory, self._place(key), key, count, *tokens, *chances)
+        _SLOT.pack_into(self.memory, self._place(key), key, count, *tokens, *chances)
 
     def _place(self, key: int) -> int:
         """The key's own slot, or else the less used one. The other then ages, so that none is held for ever."""
         first = key % self._num_buckets * _BUCKET_BYTES
         second = first + _SLOT.size
-        first_key, first_count = _HEAD.unpack_from(self._memory, first)
-        second_key, second_count = _HEAD.unpack_from(self._memory, second)
+        first_key, first_count = _HEAD.unpack_from(self.memory, first)
+        second_key, second_count = _HEAD.unpack_from(self.memory, second)
         if key in (first_key, second_key):
             return first if key == first_key else second
         if first_count <= second_count:
             if first_count and second_count > 1:
-                _HEAD.pack_into(self._memory, second, second_key, second_count - 1)
+                _HEAD.pack_into(self.memory, second, second_key, second_count - 1)
             return first
         if second_count:
-            _HEAD.pack_into(self._memory, first, first_key, first_count - 1)
+            _HEAD.pack_into(self.memory, first, first_key, first_count - 1)
         return second

@@ -72,7 +72,7 @@ class TableDrafter:
     def __init__(self, target: Target) -> None:
         self._spec = target.spec
         self._ops = target.ops
-        self._contexts = Contexts(empty_memory())
+        self.contexts = Contexts(empty_memory())
         self._texts: dict[int, tuple[_Text, _Text]] = {}  # by request: its own, and what it may quote
         self._entry: CacheEntry | None = None
 
@@ -83,7 +83,7 @@ class TableDrafter:
         try:
             with open(os.open(entry.create() / "table", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, TABLE_BYTES)  # a write to a hole in a full disk would end us
-                self._contexts = Contexts(mmap.mmap(file.fileno(), TABLE_BYTES))
+                self.contexts = Contexts(mmap.mmap(file.fileno(), TABLE_BYTES))
         except OSError as error:
             _log.warning("the table of drafts cannot be kept on disk (%s); set FOREDRAFT_CACHE", error)
         self._entry = entry
@@ -132,7 +132,7 @@ class TableDrafter:
         self, seed: int, ending: Ending, lengths: Sequence[int], tokens: Sequence[int], chances: Sequence[float]
     ) -> None:
         for length in lengths:
-            self._contexts.add(hash((seed, ending[-length:])), tokens, chances)
+            self.contexts.add(hash((seed, ending[-length:])), tokens, chances)
 
     def _grow(self, query: DraftQuery, texts: Sequence[_Text], seed: int | None) -> Draft:
         """The likeliest node that is still missing comes next. A chain takes one child of each."""
@@ -170,7 +170,7 @@ class TableDrafter:
                 total += weight
                 scores[token] = scores.get(token, 0) + weight
         for length, weights in zip(_LENGTHS, _TABLE_WEIGHTS, strict=True) if seed is not None else ():
-            if known := self._contexts.get(hash((seed, ending[-length:]))):
+            if known := self.contexts.get(hash((seed, ending[-length:]))):
                 weight = weights[bisect(_COUNT_EDGES, known[0])]
                 total += weight
                 for token, chance in zip(known[1], known[2], strict=True):
