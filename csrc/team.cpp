@@ -21,7 +21,9 @@ using namespace std::chrono_literals;
 
 constexpr auto kSpinning = 200us;  // outlasts the usual wait, which is not worth a time slice to a busy neighbour
 constexpr auto kYielding = 10ms;
-constexpr auto kNap = 100us;
+// A thread that wakes takes the core from whoever has it, so naps grow with the wait, of which they add a small part.
+constexpr int kWaitPerNap = 16;
+constexpr std::chrono::nanoseconds kLongestNap = 2ms;
 constexpr int kSpinsPerLook = 64;  // at the clock
 
 void relax() {
@@ -44,7 +46,7 @@ void wait_until(Condition holds) {
   while (!spin()) {
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited > kYielding)
-      std::this_thread::sleep_for(kNap);
+      std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / kWaitPerNap, kLongestNap));
     else if (waited > kSpinning)
       std::this_thread::yield();
   }
