@@ -37,13 +37,6 @@ void search_grids(Array<const float, 2> groups, int bits, bool has_minimum, Rows
   best_grids(groups.data(), count, size, bits, has_minimum, grids.data());
 }
 
-// The function runs on the calling thread, which keeps the interpreter's lock. The others never touch Python.
-nb::object call_in_team(const Kernels& kernels, const nb::callable& function) {
-  nb::object result;
-  in_team(kernels.threads(), [&] { result = function(); });
-  return result;
-}
-
 // An array is never converted: a kernel would write to the temporary copy, and a recording would keep reading it.
 auto array(const char* name) { return nb::arg(name).noconvert(); }
 auto optional_array(const char* name) { return nb::arg(name).noconvert().none(); }
@@ -124,7 +117,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("lanes", &Kernels::lanes)
       .def_prop_ro("has_rounded_product", &Kernels::has_rounded_product)
       .def("run", run_program)
-      .def("in_team", call_in_team)
+      .def("in_team", call_in_team, "function"_a, "most_threads"_a = kMaxThreads)
       .def("norm", Entry<&Kernels::norm>::call, array("input"), array("weight"), "epsilon"_a, array("output"))
       .def("combine", Entry<&Kernels::combine>::call, "operation"_a, array("values"), array("others"), "number"_a,
            "gate"_a, array("output"))

@@ -40,6 +40,12 @@ class Kernels {
     require(threads > 0 && threads <= kMaxThreads, "the thread count is out of range");
   }
 
+  Kernels with_at_most(int threads) const {
+    Kernels fewer = *this;
+    fewer.threads_ = std::clamp(threads, 1, threads_);
+    return fewer;
+  }
+
   int threads() const { return threads_; }
   Index lanes() const { return table_->lanes; }
 

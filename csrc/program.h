@@ -88,6 +88,29 @@ class InKernels {
   Clock::time_point start_ = Clock::now();
 };
 
+// Kernels divide their work by their number of threads, so those of a smaller team must know its size.
+thread_local int thread_limit = kMaxThreads;
+
+// While it lives, this thread's calls use no more threads than that.
+class ThreadLimit {
+ public:
+  explicit ThreadLimit(int most) : outer_(std::exchange(thread_limit, std::min(thread_limit, most))) {}
+  ~ThreadLimit() { thread_limit = outer_; }
+
+ private:
+  int outer_;
+};
+
+Kernels within_limit(const Kernels& kernels) { return kernels.with_at_most(thread_limit); }
+
+// The function runs on the calling thread, which keeps the interpreter's lock. The others never touch Python.
+nb::object call_in_team(const Kernels& kernels, const nb::callable& function, int most_threads) {
+  const ThreadLimit limit(most_threads);
+  nb::object result;
+  in_team(within_limit(kernels).threads(), [&] { result = function(); });
+  return result;
+}
+
 void begin_recording(const nb::tuple& plans) {
   require(!recording, "this thread is recording already");
   recording = new Recording{plans_of(plans), {}};
@@ -103,9 +126,10 @@ Program end_recording() {
 void run_program(const Kernels& kernels, const Program& program, const nb::tuple& objects) {
   require(!recording, "a program cannot run within a recording");
   const Plans plans = plans_of(objects);
+  const Kernels limited = within_limit(kernels);
   InKernels running;
-  in_team(kernels.threads(), [&] {
-    for (const auto& step : program.steps) step(kernels, plans);
+  in_team(limited.threads(), [&] {
+    for (const auto& step : program.steps) step(limited, plans);
   });
 }
 
@@ -118,7 +142,7 @@ struct Entry<Method> {
   static void call(const Kernels& kernels, Arguments... arguments) {
     if (!recording) {
       InKernels running;
-      return (kernels.*Method)(arguments...);
+      return (within_limit(kernels).*Method)(arguments...);
     }
     recording->program.steps.emplace_back(
         [all = std::make_tuple(kept(arguments, recording->plans)...)](const Kernels& kernels, const Plans& plans) {

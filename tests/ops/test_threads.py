@@ -6,7 +6,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
@@ -81,6 +84,26 @@ def test_a_team_runs_python_on_the_callers_thread_and_survives_its_errors():
     assert ops.in_team(lambda: (threading.get_ident(), call.outcome())) == (threading.get_ident(), call.outcome())
 
 
+@pytest.mark.parametrize("free", [1, 2, 9])
+def test_a_step_starts_only_threads_for_free_cores_and_keeps_its_bits(free):
+    calls = [make(Case(67, threads=3)) for make in CALLS.values()]
+    expected = [call.outcome() for call in calls]
+    ops = CpuOps(3, free_cores=SimpleNamespace(step=lambda: nullcontext(free)))
+
+    def started_by(work):
+        before = {thread.id for thread in psutil.Process().threads()}
+        work()
+        return len({thread.id for thread in psutil.Process().threads()} - before)
+
+    def step():
+        assert ops.kernels.in_team(lambda: [call.outcome() for call in calls]) == expected
+
+    with ThreadPoolExecutor(1) as pool:  # OpenMP keeps threads for each caller, and a new one has none
+        started = pool.submit(started_by, lambda: ops.in_team(step)).result()
+        started_later = pool.submit(started_by, step).result()
+    assert (started, started + started_later) == (min(free, 3) - 1, 2)
+
+
 ON_ONE_CORE = """
 import os, resource, statistics, torch
 from foredraft.ops.cpu import CpuOps
@@ -107,6 +130,6 @@ print(statistics.median(counts))
 def test_no_kernel_waits_for_a_thread_that_has_no_core():
     """A barrier would need the core to change hands for each of the 1,000 calls, in every round.
 
-    An odd round has that many without one, so the median counts.
+    A round that meets a long garbage collection has dozens more, from the other thread's naps, so the median counts.
     """
     assert int(subprocess.check_output([sys.executable, "-c", ON_ONE_CORE])) < 500

@@ -36,7 +36,7 @@ class TargetOptions:
     )
     weights: Annotated[str, Option(help="auto (the checkpoint's precision), fp32, bf16, int8 or int4.")] = "auto"
     backend: Annotated[str, Option(help="auto (a GPU if there is one), cpu, cuda or torch (the reference).")] = "auto"
-    threads: Annotated[int | None, Option(help="For all ranks together. [default: one per core]")] = None
+    threads: Annotated[int | None, Option(help="For all ranks together. [default: one per usable core]")] = None
     max_model_len: Annotated[int | None, Option(help="Tokens in prompt and reply. [default: the model's]")] = None
     max_num_seqs: Annotated[int | None, Option(help=f"Requests run together. [default: {DEFAULT_MAX_NUM_SEQS}]")] = None
     max_num_batched_tokens: Annotated[int, Option(help="Rows in one pass.")] = DEFAULT_MAX_NUM_BATCHED_TOKENS

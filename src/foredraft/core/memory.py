@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from foredraft.core.control_groups import control_groups
 from foredraft.core.errors import InsufficientMemoryError
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -19,6 +20,10 @@ HUGE_PAGE_BYTES = 2 << 20
 _MADV_POPULATE_READ = 22  # since Linux 5.14
 _LEAST_HUGE_SHARE = 0.9
 _READ_BYTES = 32 << 20  # by one thread at a time
+_CONTROL_GROUP_NAMES = {  # by version
+    1: ("memory.limit_in_bytes", "total_rss", "total_mapped_file"),
+    2: ("memory.max", "anon", "file_mapped"),
+}
 
 
 class Region:
@@ -101,25 +106,12 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _control_group_headrooms(root: Path, all_weights: int) -> Iterator[int]:
-    try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, path in memberships:
-        if controllers == "":  # version 2
-            mount, limit_file = root / "sys/fs/cgroup", "memory.max"
-            usage_key, mapped_key = "anon", "file_mapped"
-        elif "memory" in controllers.split(","):
-            mount, limit_file = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
-            usage_key, mapped_key = "total_rss", "total_mapped_file"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (mount / each for each in (group, *group.parents)):
-            with suppress(OSError, ValueError, KeyError):  # not mounted here, or a limit of "max"
-                usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                weights = min(all_weights, int(usage.get(mapped_key, 0)))
-                yield int((folder / limit_file).read_text()) - int(usage[usage_key]) - weights
+    for version, folder in control_groups("memory", root):
+        limit_file, usage_key, mapped_key = _CONTROL_GROUP_NAMES[version]
+        with suppress(OSError, ValueError, KeyError):  # not mounted here, or a limit of "max"
+            usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            weights = min(all_weights, int(usage.get(mapped_key, 0)))
+            yield int((folder / limit_file).read_text()) - int(usage[usage_key]) - weights
 
 
 def format_bytes(num_bytes: float) -> str:

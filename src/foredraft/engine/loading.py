@@ -1,6 +1,7 @@
 """Builds an engine from its options."""
 
 import logging
+import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from foredraft.checkpoints.lora.opening import open_target
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights
 from foredraft.core.config import EngineConfig
+from foredraft.core.cores import usable_cores
 from foredraft.core.errors import CheckpointError, InsufficientMemoryError, OptionError
 from foredraft.core.memory import trim_heap
 from foredraft.drafters.layout import Layout
@@ -127,8 +129,9 @@ class Loaded:
 
 @cache
 def _default_threads() -> int:
-    """PyTorch's own choice, read before any engine has changed it."""
-    return torch.get_num_threads()
+    """PyTorch's own choice, read before any engine has changed it. It knows no quota, but obeys these variables."""
+    is_chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
+    return torch.get_num_threads() if is_chosen else min(torch.get_num_threads(), usable_cores())
 
 
 def load(config: EngineConfig) -> Loaded:

@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from foredraft.core.cores import FreeCores
 from foredraft.core.errors import OptionError
 from foredraft.ops.device import HOST, devices_for
 from foredraft.ops.protocol import Ops
@@ -30,7 +31,7 @@ def create_ops(backend: str, threads: int, rank: int = 0, num_ranks: int = 1) ->
             raise OptionError(f"the native kernels {fault}; {cure}, or use --backend torch") from error
         _log.warning("the native kernels %s, so the slower torch backend runs; %s", fault, cure)
         return TorchOps()
-    return CpuOps(threads)
+    return CpuOps(threads, free_cores=FreeCores(threads))
 
 
 def _cuda_ops(device: torch.device, *, required: bool) -> Ops:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foredraft.core.batch import Visibility
+from foredraft.core.cores import FreeCores
 from foredraft.core.errors import OptionError
 from foredraft.ops import _native
 from foredraft.ops.cpu.experts import PackedExperts
@@ -66,7 +67,7 @@ class CpuOps(NativeRowwise):
     device_race = None
     num_first_runs = 0
 
-    def __init__(self, threads: int, isa: str | None = None) -> None:
+    def __init__(self, threads: int, isa: str | None = None, free_cores: FreeCores | None = None) -> None:
         supported = supported_instruction_sets()
         isa = isa or os.environ.get("FOREDRAFT_ISA") or supported[0]
         if isa not in supported:
@@ -76,6 +77,7 @@ class CpuOps(NativeRowwise):
         super().__init__(_native.Kernels(isa, threads))
         self._packer = Packer(self.kernels, isa == "avx512-bf16", Arena())
         self.layout = self._packer.layout
+        self._free_cores = free_cores
 
     def pack(
         self,
@@ -147,7 +149,10 @@ class CpuOps(NativeRowwise):
         return Recordings(self.kernels, self._count_first_run)
 
     def in_team(self, function: Callable[[], Result]) -> Result:
-        return self.kernels.in_team(function)
+        if not self._free_cores:
+            return self.kernels.in_team(function)
+        with self._free_cores.step() as most_threads:
+            return self.kernels.in_team(function, most_threads)
 
     def seconds_in_kernels(self) -> float:
         return _native.seconds_in_kernels()

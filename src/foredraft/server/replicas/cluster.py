@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-import psutil
-
 from foredraft.core.config import DRAFTER_KEYWORDS, EngineConfig, lasting
+from foredraft.core.cores import usable_cores
 from foredraft.core.errors import OptionError
 from foredraft.server.settings import ServerConfig
 
@@ -49,7 +48,7 @@ def placement(
     on_cpus = engine.backend == "cpu" or os.environ.get("FOREDRAFT_DEVICE") == "cpu"
     gpus = engine.tensor_parallel_size if not on_cpus and any(node.get("GPU") for node in nodes) else 0
     local = config.ray_address is None
-    cores = [_num_cores()] if local else [int(node.get("CPU", 0)) for node in nodes]
+    cores = [usable_cores()] if local else [int(node.get("CPU", 0)) for node in nodes]
     fitting = (each for each in range(max(cores), 0, -1) if sum(node // each for node in cores) >= count)
     threads = engine.threads or max(engine.tensor_parallel_size, 1 if gpus and not local else next(fitting, 1))
     resources = {"num_cpus": 0 if local else threads, "num_gpus": gpus}
@@ -68,8 +67,3 @@ def placement(
         1 / neighbours,
         not gpus,
     )
-
-
-def _num_cores() -> int:
-    physical = psutil.cpu_count(logical=False) or 1
-    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
