@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,8 +11,10 @@ from foredraft import SamplingParams
 from foredraft.core.batch import CONTEXT, Draft
 from foredraft.core.cache_entries import Kind, listed_entries
 from foredraft.drafters.contexts import NUM_GUESSES, Contexts, empty_memory
-from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.protocol import DraftQuery, Lesson
 from foredraft.drafters.table import TableDrafter
+from foredraft.sampling.draw import Rules
+from foredraft.sampling.verify import Walk
 from tests.support import tiny
 from tests.support.engines import (
     OracleDrafter,
@@ -93,6 +96,25 @@ def test_a_rejected_row_leaves_the_targets_best_tokens(loaded):
     draft = tree_after(engine, table, [0, unseen])
     assert draft.tokens == tokens.tolist()
     assert [chance / draft.chances[0] for chance in draft.chances] == pytest.approx(chances / chances[0], rel=1e-3)
+
+
+def test_rejected_rows_hint_at_what_follows_the_token_that_came_instead(loaded):
+    """The target chose 10 over the guesses 11 and 12. The child of 11 says nothing about that place."""
+    table = TableDrafter(loaded.target)
+    rows = [{10: 0.6, 11: 0.35, 13: 0.05}, {20: 0.8, 21: 0.2}, {21: 1.0}, {30: 1.0}]
+    logits = np.full((len(rows), tiny.VOCAB_SIZE), -np.inf, np.float32)
+    for row, chances in zip(logits, rows, strict=True):
+        row[list(chances)] = np.log(list(chances.values()))
+    walk = Walk(Rules(PARAMS, 0), [1, 2, 3], Draft([11, 12, 20], [CONTEXT, CONTEXT, 0]), 0)
+    walk.take(10)
+    table.learn([Lesson(b"", walk)], logits)
+
+    engine = engine_with(loaded)
+    draft = tree_after(engine, table, [1, 2, 3, 10])
+    shares = {20: 0.7 * 8 / 9 * 0.8, 21: 0.7 * (8 / 9 * 0.2 + 1 / 9), 11: 0.3 * 0.35, 13: 0.3 * 0.05}
+    assert draft.tokens == list(shares)
+    assert draft.chances == pytest.approx([0.6 * share for share in shares.values()], rel=1e-3)
+    assert not tree_after(engine, table, [1, 2, 3, 10], salt=b"another").tokens
 
 
 def test_a_reply_serves_later_requests_of_its_salt_alone(loaded):

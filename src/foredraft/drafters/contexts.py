@@ -2,7 +2,7 @@
 
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 NUM_GUESSES = 6
 """That one context keeps."""
@@ -20,6 +20,13 @@ Guesses = tuple[int, Sequence[int], Sequence[float]]
 
 def empty_memory(num_bytes: int = TABLE_BYTES) -> mmap.mmap:
     return mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+
+
+def likeliest(chances: Mapping[int, float]) -> tuple[list[int], list[float]]:
+    """The tokens and their chances, as `Contexts.add` takes them."""
+    best = sorted(chances, key=chances.__getitem__, reverse=True)[:NUM_GUESSES]
+    filling = [0] * (NUM_GUESSES - len(best))
+    return best + filling, [*map(chances.__getitem__, best), *filling]
 
 
 class Contexts:
@@ -47,10 +54,7 @@ class Contexts:
             means = {token: kept * chance for token, chance in zip(known[1], known[2], strict=True) if chance}
             for token, chance in zip(tokens, chances, strict=True):
                 means[token] = means.get(token, 0) + chance / count
-            best = sorted(means, key=means.__getitem__, reverse=True)[:NUM_GUESSES]
-            filling = [0] * (NUM_GUESSES - len(best))
-            tokens = best + filling
-            chances = [*map(means.__getitem__, best), *filling]
+            tokens, chances = likeliest(means)
         _SLOT.pack_into(self.memory, self._place(key), key, count, *tokens, *chances)
 
     def _place(self, key: int) -> int:

@@ -17,14 +17,15 @@ from torch import Tensor
 
 from foredraft.cache.model import ModelCache
 from foredraft.cache.shapes import NO_CACHE
-from foredraft.core.batch import Batch, Draft
+from foredraft.core.batch import CONTEXT, Batch, Draft
 from foredraft.core.cache_entries import CacheEntry, Kind, listed_name
-from foredraft.drafters.contexts import NUM_GUESSES, TABLE_BYTES, Contexts, empty_memory
+from foredraft.drafters.contexts import NUM_GUESSES, TABLE_BYTES, Contexts, empty_memory, likeliest
 from foredraft.drafters.method import KeywordMethod
 from foredraft.drafters.protocol import DraftQuery, Lesson
 from foredraft.drafters.suffixes import Suffixes
 from foredraft.ops.protocol import Floats
 from foredraft.sampling.sampler import Sampler
+from foredraft.sampling.verify import Walk
 from foredraft.target.decoder import Target
 
 _log = logging.getLogger(__name__)
@@ -40,6 +41,9 @@ _COUNT_EDGES = (2, 5)
 _TABLE_WEIGHTS = ((0.5, 0.5, 0.45), (0.7, 1.2, 0.7), (1.0, 0.8, 1.2), (1.5, 2.2, 7.0))  # by length, then by count
 _MATCH_WEIGHTS = {1: 0.3, 2: 1.5, 3: 2.5, 4: 3.7, 6: 5.6, 10: 10.0, 16: 27.0, 32: 100.0}  # by the match's length
 _LONGEST_MATCH = max(_MATCH_WEIGHTS)
+_HINT_WEIGHT = 0.6  # out of that 1
+_RUNNER_UP_SHARE = 0.3  # of a hint
+_LEAST_LIKENESS = 0.05  # of a rejected guess to the token that came, beside the target's chance of the guess
 
 _MOST_NODES = 48
 _CERTAIN = (1.0, *[0.0] * (NUM_GUESSES - 1))
@@ -107,6 +111,8 @@ class TableDrafter:
                 for row, ending in enumerate(endings):
                     lengths = _LENGTHS if row in path else _LENGTHS[:_NUM_REJECTED_LENGTHS]
                     self._add(seed, ending, lengths, best[walk.first_row + row], chances[walk.first_row + row])
+                key = _hint_key(seed, (*endings[path[-1]], walk.tokens[-1]))
+                self.contexts.add(key, *_hint(walk, best, chances))
             else:  # a GPU has kept the logits, or a grammar has overruled them
                 for row, token in zip(path, walk.tokens, strict=True):
                     self._add(seed, endings[row], _LENGTHS, [token] * NUM_GUESSES, _CERTAIN)
@@ -146,7 +152,7 @@ class TableDrafter:
         ending = tuple(query.tokens[-_LONGEST_MATCH:])
         while True:
             if depth < query.max_tokens:
-                guesses = self._guesses(ending, texts, seed)
+                guesses = self._guesses(ending, texts, seed, is_first=not depth)
                 if query.least_chance is None:
                     guesses = sorted(guesses, key=lambda guess: -guess[1])[:1]
                 for token, chance in guesses:
@@ -162,8 +168,12 @@ class TableDrafter:
             chances.append(chance)
         return Draft(tokens, parents, chances=() if query.least_chance is None else chances)
 
-    def _guesses(self, ending: Ending, texts: Sequence[_Text], seed: int | None) -> list[tuple[int, float]]:
+    def _guesses(
+        self, ending: Ending, texts: Sequence[_Text], seed: int | None, *, is_first: bool
+    ) -> list[tuple[int, float]]:
         scores: dict[int, float] = {}
+        if is_first and seed is not None and (hint := self.contexts.get(_hint_key(seed, ending))):
+            scores = {token: _HINT_WEIGHT * chance for token, chance in zip(hint[1], hint[2], strict=True) if chance}
         total = 1.0
         for text in texts:
             for token, weight in text.matches(ending):
@@ -177,6 +187,32 @@ class TableDrafter:
                     scores[token] = scores.get(token, 0) + weight * chance
         vocab_size = self._spec.vocab_size  # a kept table may be damaged
         return [(token, score / total) for token, score in scores.items() if token < vocab_size and 0 < score <= total]
+
+
+def _hint_key(seed: int, ending: Ending) -> int:
+    return hash((ending[-_LENGTHS[-1] :], seed))
+
+
+def _hint(
+    walk: Walk, best: Sequence[Sequence[int]], chances: Sequence[Sequence[float]]
+) -> tuple[list[int], list[float]]:
+    """Guesses at what follows a walk's last token, which has had no row yet.
+
+    A rejected guess is often a word of the same kind, and goes on alike. And a runner-up often comes one place later.
+    """
+    rivals = dict(zip(best[walk.row], chances[walk.row], strict=True))
+    scores = {token: _RUNNER_UP_SHARE * chance for token, chance in rivals.items() if token != walk.tokens[-1]}
+    last = walk.nodes[-1] if walk.nodes else CONTEXT
+    likenesses = {
+        walk.first_row + node + 1: _LEAST_LIKENESS + rivals.get(token, 0)
+        for node, (token, parent) in enumerate(zip(walk.draft.tokens, walk.draft.parents, strict=True))
+        if parent == last
+    }
+    for row, likeness in likenesses.items():
+        share = (1 - _RUNNER_UP_SHARE) * likeness / sum(likenesses.values())
+        for token, chance in zip(best[row], chances[row], strict=True):
+            scores[token] = scores.get(token, 0) + share * chance
+    return likeliest(scores)
 
 
 @lru_cache(256)
