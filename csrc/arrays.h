@@ -23,7 +23,7 @@ using Floats = Array<float, 1>;
 using Rows = Array<float, 2>;
 using Columns = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;  // a range of a wider array's, or all
 using Table = Array<Index, 1>;
-using Stored = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;  // fp32, fp16, or the bits of bf16 as int16
+using Stored = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;  // fp32, fp16, int8, or bf16 bits as int16
 using Indices = std::vector<Index>;  // a copy, which no other thread can change after the checks
 
 void require(bool condition, const char* message) {

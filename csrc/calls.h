@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "attention_plan.h"
 #include "dispatch.h"
 #include "operands.h"
 #include "packing.h"
@@ -219,26 +220,15 @@ class Kernels {
   void attend(const Rows& qkv, bool queries_only, const Cache& cache, const Views& views, std::optional<float> scale,
               const std::optional<Floats>& sinks, const Rows& output) const {
     const Index rows = extent(qkv, 0), size = cache.layer.head_size;
-    const Index heads = cache.query_heads(qkv, queries_only), group = heads / cache.layer.kv_heads;
+    const Index heads = cache.query_heads(qkv, queries_only);
     require(views.row_starts.back() == rows && views.last_page < cache.num_pages, "each row needs a view of the cache");
     require(has_shape(output, rows, heads * cache.layer.head_size), "the attention output has the wrong shape");
     check_memory({output}, {qkv, cache.keys, cache.values, sinks});
-    std::vector<AttentionTask> tasks;
-    for (size_t request = 0; request < views.pages.size(); ++request) {
-      const Index begin = views.row_starts[request] * group, count = views.row_starts[request + 1] * group - begin;
-      const Index tiles = (count + table_->tile_rows - 1) / table_->tile_rows;
-      for (Index kv_head = 0; kv_head < cache.layer.kv_heads; ++kv_head)
-        for (Index tile = 0; tile < tiles; ++tile)
-          tasks.push_back({begin + count * tile / tiles, count * (tile + 1) / tiles - count * tile / tiles, kv_head});
-    }
-    // An odd number of cache lines, so that the rows of a tile fall into different sets of the processor's cache.
-    const Index score_stride = views.longest + kPageSize + kPageSize / 2;
-    const Index scratch_size = kMaxTileRows * 2 * (score_stride + cache.layer.value_stride);
-    const bool in_pairs = cache.layer.format == Format::kBf16 && table_->attend_in_pairs;
-    (in_pairs ? table_->attend_in_pairs : table_->attend)(
-        {qkv.data(), output.data(), views.rows.data(), tasks.data(), aligned_scratch_floats(threads_ * scratch_size),
-         cache.layer, static_cast<Index>(tasks.size()), heads, score_stride, scratch_size, extent(qkv, 1) / size,
-         scale.value_or(1.0f / std::sqrt(float(size))), optional_vector(sinks, heads)},
+    const AttentionPlan plan(views.rows, views.row_starts, cache.layer, heads, table_->tile_rows, threads_);
+    const bool fits_bf16 = cache.layer.format == Format::kBf16 || cache.layer.format == Format::kInt8;
+    (fits_bf16 && table_->attend_in_pairs ? table_->attend_in_pairs : table_->attend)(
+        plan.arguments(qkv.data(), extent(qkv, 1) / size, scale.value_or(1.0f / std::sqrt(float(size))),
+                       optional_vector(sinks, heads), output.data(), aligned_scratch_floats(plan.num_floats())),
         threads_);
   }
 

@@ -138,11 +138,17 @@ struct RoundedArgs {
 
 using RoundedProduct = void (*)(const RoundedArgs&, int threads);
 
+// An 8-bit cache has a bf16 scale for each key and each value of a head. They follow a page's keys as four more rows:
+// the low and the high bytes of the keys' scales, and then those of the values'.
+constexpr Index kScaleRows = 4;
+constexpr Index kMostScaledChannels = 1024;
+constexpr float kLeastScaled = 1e-30f;  // a key or value with no number this large is stored as zero
+
 struct CacheLayer {
-  void* keys;    // [pages, kv_heads, head_size, kPageSize]
+  void* keys;    // [pages, kv_heads, head_size and any rows of scales, kPageSize]
   void* values;  // [pages, kv_heads, kPageSize, value_stride]
   Index kv_heads, head_size, value_stride;
-  Format format;  // kFp32, kBf16 or kFp16
+  Format format;  // kFp32, kBf16, kFp16 or kInt8
 };
 
 struct RotaryArgs {
@@ -163,11 +169,23 @@ struct RowView {
   const Index* pages;
   const Index* branch;  // ascending, none below end
   Index begin, end, branch_size;
+
+  [[gnu::always_inline]] Index count() const { return end - begin + branch_size; }
+  [[gnu::always_inline]] Index reach() const { return branch_size ? branch[branch_size - 1] + 1 : end; }
 };
 
-// Up to one tile of a request's queries that share a key head, numbered row * group + head in group.
+constexpr Index kBlockEntries = 512;     // of a row, which are scored, weighed and summed at once
+constexpr Index kStretchEntries = 1024;  // of a row, which one thread sums
+constexpr Index kBandQueries = 132;      // the most in a task, over all of its heads
+
+// For each of some key heads, some of a request's queries, numbered row * group + head in group, and their stretches.
 struct AttentionTask {
-  Index first_query, num_queries, kv_head;
+  Index first_head, num_heads;
+  Index first_query, num_queries;
+  Index first_stretch, end_stretch;
+  Index shared_offset;  // of [stretches, num_heads, num_queries, gathered_stride], or -1 if it has every stretch
+
+  [[gnu::always_inline]] bool is_part() const { return shared_offset >= 0; }
 };
 
 struct AttentionArgs {
@@ -175,11 +193,15 @@ struct AttentionArgs {
   float* output;     // [rows, query_heads, head_size]
   const RowView* views;
   const AttentionTask* tasks;
-  float* scratch;  // [threads, scratch_size]
+  const AttentionTask* joins;  // the last task of all queries that have several
+  float* scratch;              // [threads, scratch_size]
+  float* shared;               // scratch: what those have gathered
   CacheLayer cache;
-  Index num_tasks, query_heads;
-  Index score_stride;  // at least a page more than the longest request's pages hold
-  Index scratch_size;  // kMaxTileRows * (2 * score_stride + 2 * value_stride)
+  Index num_tasks, num_joins, query_heads;
+  Index score_stride;     // for a query's scores in a block, and its branch's weights
+  Index branch_offset;    // at which those begin
+  Index gathered_stride;  // a page more than value_stride
+  Index scratch_size;
   Index heads_per_row;
   float scale;
   const float* sinks;  // [query_heads], or null
@@ -254,7 +276,7 @@ struct KernelTable {
   void (*short_convolution)(const ShortConvolutionArgs&, int threads);
   void (*best)(const BestArgs&, int threads);
   RoundedProduct rounded_product = nullptr;  // only where it is faster than fp32
-  Attend attend_in_pairs = nullptr;          // for a bf16 cache
+  Attend attend_in_pairs = nullptr;          // for a bf16 or 8-bit cache
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;

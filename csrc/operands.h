@@ -15,9 +15,10 @@ using ReadBytes = Array<const std::uint8_t, 2>;  // which may be mapped from a f
 using Orders = Array<std::int32_t, 2>;
 
 Format format_of(const Stored& array) {
+  if (array.dtype() == nb::dtype<std::int8_t>()) return Format::kInt8;
   if (array.dtype() == nb::dtype<std::int16_t>()) return Format::kBf16;
   if (array.dtype() == nb::dlpack::dtype{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1}) return Format::kFp16;
-  require(array.dtype() == nb::dtype<float>(), "stored numbers must be float32, float16, or bfloat16 bits as int16");
+  require(array.dtype() == nb::dtype<float>(), "stored numbers must be float32, float16, int8, or bfloat16 bits as int16");
   return Format::kFp32;
 }
 
@@ -97,6 +98,10 @@ struct Cache {
     require(keys.dtype() == values.dtype(), "keys and values differ in type");
     num_pages = extent(keys, 0);
     layer = {keys.data(), values.data(), extent(keys, 1), extent(keys, 2), extent(values, 3), format_of(keys)};
+    if (layer.format == Format::kInt8) {
+      layer.head_size -= kScaleRows;
+      require(0 < layer.head_size && layer.head_size <= kMostScaledChannels, "an 8-bit cache's heads are out of range");
+    }
     require(extent(keys, 3) == kPageSize && layer.head_size % 2 == 0, "keys must be [pages, heads, even size, slots]");
     require(has_shape(values, num_pages, layer.kv_heads, kPageSize, layer.value_stride) &&
                 layer.value_stride >= layer.head_size && layer.value_stride % kPageSize == 0,
@@ -139,7 +144,6 @@ struct Views {
         last_page = std::max(last_page, page);
       }
       const Index capacity = length(pages[request]) * kPageSize;
-      longest = std::max(longest, capacity);
       for (Index row = row_starts[request]; row < row_starts[request + 1]; ++row)
         add_row({pages[request].data(), branches[row].data(), begins[row], ends[row], length(branches[row])}, capacity);
     }
@@ -157,7 +161,7 @@ struct Views {
   Indices row_starts;
   std::vector<Indices> pages, branches;
   std::vector<RowView> rows;
-  Index last_page = 0, longest = 0;
+  Index last_page = 0;
 };
 
 struct DeltaWeights {

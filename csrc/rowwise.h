@@ -2,6 +2,7 @@
 // and the cache write.
 #pragma once
 
+#include "cache_pages.h"
 #include "gate.h"
 #include "norm.h"
 #include "team.h"
@@ -77,6 +78,20 @@ inline void rotate_head(float* head, const float* rotation, Index half) {
 }
 
 template <class T>
+inline void store_entry(const float* key, const float* value, Index size, T* keys, T* values) {
+  for (Index i = 0; i < size; ++i) narrow(key[i], keys[i * kPageSize]);
+  for (Index i = 0; i < size; ++i) narrow(value[i], values[i]);
+}
+
+inline void store_entry(const float* key, const float* value, Index size, Int8* keys, Int8* values) {
+  float mixed[kMostScaledChannels];
+  for (Index i = 0; i < size; ++i) mixed[i] = key[i];
+  mix_channels(mixed, size);
+  store_scaled(mixed, size, keys, kPageSize, keys + size * kPageSize);
+  store_scaled(value, size, values, 1, keys + (size + kScaleRows / 2) * kPageSize);
+}
+
+template <class T>
 void rotate_and_store_row(const RotaryArgs& args, Index row) {
   const CacheLayer& cache = args.cache;
   const Index size = cache.head_size;
@@ -95,15 +110,15 @@ void rotate_and_store_row(const RotaryArgs& args, Index row) {
       for (Index i = 0; i < size; ++i) value[i] *= scale;
     }
     const Index block = page * cache.kv_heads + head;
-    T* keys = static_cast<T*>(cache.keys) + block * size * kPageSize + offset;
+    T* keys = static_cast<T*>(cache.keys) + block * key_page_size<T>(cache) + offset;
     T* values = static_cast<T*>(cache.values) + (block * kPageSize + offset) * cache.value_stride;
-    for (Index i = 0; i < size; ++i) narrow(key[i], keys[i * kPageSize]);
-    for (Index i = 0; i < size; ++i) narrow(value[i], values[i]);
+    store_entry(key, value, size, keys, values);
   }
 }
 
 void rotate_and_store(const RotaryArgs& args, int threads) {
   for_each_row(args.rows, threads, [&](Index row) {
+    if (args.cache.format == Format::kInt8) return rotate_and_store_row<Int8>(args, row);
     with_type_of(args.cache.format, [&](auto number) { rotate_and_store_row<decltype(number)>(args, row); });
   });
 }

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +9,7 @@ from hypothesis import strategies as st
 from foredraft.cache.kv import KVCache
 from foredraft.cache.pages import PagePool
 from foredraft.cache.shapes import CacheShape, Pages
-from foredraft.core.batch import PAGE_SIZE, Span, slot_of
+from foredraft.core.batch import PAGE_SIZE, Batch, Span, chain_parents, slot_of
 from foredraft.ops.reference import TorchOps
 from tests.support.strategies import path_to, tree_parents
 
@@ -61,3 +64,21 @@ def test_discarding_pages_leaves_their_neighbours_whole(head_size):
     for numbers in (cache.banks[0].keys, cache.banks[0].values):
         assert numbers[:, [0, 3, 4, 6]].all()
         assert head_size == 6 or not numbers[:, [1, 2, 5]].any()  # only whole pages of the system can go back
+
+
+def asks_for_huge_pages(tensor):
+    """By the flags of the mapping that holds its first byte."""
+    for mapping in re.finditer(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S):
+        if int(mapping[1], 16) <= tensor.data_ptr() < int(mapping[2], 16):
+            return "hg" in mapping[3].split()
+    raise AssertionError("it is not mapped")
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the system has no huge pages")
+def test_only_a_long_prompts_pages_ask_for_huge_ones_and_only_until_they_are_discarded():
+    cache = KVCache(TorchOps(), CacheShape((Pages(8, 128),), torch.float32), num_pages=100)  # 16 fill a huge page
+    keys, rows = cache.banks[0].keys[0], ([0] * 64, chain_parents(64))
+    cache.expect(Batch.of([Span(0, *rows, 0, range(10)), Span(1, *rows, 0, range(20, 80))]))
+    assert [asks_for_huge_pages(keys[page]) for page in (5, 19, 40, 60, 80)] == [False, False, True, True, False]
+    cache.discard([40])
+    assert [asks_for_huge_pages(keys[page]) for page in (40, 60)] == [False, True]

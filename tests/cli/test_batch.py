@@ -99,6 +99,7 @@ def test_no_other_file_is_touched(job, tmp_path, tiny_hybrid):
     for prompts, others, message in [
         ("Ho\n", [], "differs in the prompts"),
         ("Hi\n", ["--system", "Be brief."], "differs in --system"),
+        ("Hi\n", ["--kv-cache-dtype", "int8"], "differs in --kv-cache-dtype"),
         ("Hi\n", ["--seed", 1], "differs in --seed"),
         ("Hi\n", ["--model", tiny_hybrid], "differs in the model"),
         ("Hi\n", ["--out", "mine.jsonl"], "no mine.jsonl.job"),

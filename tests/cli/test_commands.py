@@ -175,6 +175,8 @@ def test_help_imports_nothing_slow(arguments, shown):
         ("serve --speculative-num-draft-tokens=4", "--draft-tokens"),
         ("chat --spec-draft-n-max 3", "--draft-tokens"),
         ("serve --speculative-adaptive", "--draft-tokens"),
+        ("serve --cache-type-k q8_0", "--kv-cache-dtype int8"),
+        ("chat -ctv q8_0", "--kv-cache-dtype int8"),
         ("serve -tp 2", "--tensor-parallel-size"),
         ("generate hi --temp 0.7", "--temperature"),
     ],

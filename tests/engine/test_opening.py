@@ -42,6 +42,13 @@ def test_a_later_start_does_not_read_the_opening_and_gives_the_same_tokens(answe
     assert answer("--weights", "int8")[1] == 0
 
 
+def test_an_8_bit_cache_has_an_opening_of_its_own(answer):
+    answer()
+    expected, cached_tokens = answer("--kv-cache-dtype", "int8")
+    assert (cached_tokens, len(files())) == (0, 2)
+    assert answer("--kv-cache-dtype", "int8") == (expected, 96)
+
+
 def test_chat_keeps_the_opening_and_takes_it_up(foredraft, model, monkeypatch):
     replies = []
     monkeypatch.setattr("foredraft.cli.terminal.note_speed", replies.append)

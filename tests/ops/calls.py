@@ -10,6 +10,7 @@ import numpy as np
 from foredraft.core.batch import CONTEXT, PAGE_SIZE, Batch, Span, pages_for
 from foredraft.ops import _native, formats
 from foredraft.ops.cpu import supported_instruction_sets
+from foredraft.ops.int8_cache import SCALE_ROWS
 from foredraft.ops.protocol import DeltaShape, Scan
 
 Activation, Format, Operation = _native.Activation, _native.Format, _native.Operation
@@ -255,6 +256,9 @@ def paged(case, *, dtype):
         halves = {name: half.astype(dtype) for name, half in halves.items()}
     if dtype is BF16_BITS:
         halves = {name: (half.view(np.int32) >> 16).astype(np.int16) for name, half in halves.items()}
+    if dtype is np.int8:  # with four rows of scales, whose bytes make them about 1 / 87
+        halves = {name: (16 * half).astype(dtype) for name, half in halves.items()}
+        halves["keys"] = np.pad(halves["keys"], [(0, 0), (0, 0), (0, SCALE_ROWS), (0, 0)], constant_values=0x3C)
     return case.floats(case.rows, 5 * case.heads * size), Call("Cache", **halves), Batch.of(spans), size
 
 
@@ -397,6 +401,8 @@ CALLS = {
     "attend queries only": partial(attend, dtype=np.float32, queries_only=True),
     "rotate_and_store fp16": partial(rotate_and_store, dtype=np.float16),
     "attend fp16": partial(attend, dtype=np.float16),
+    "rotate_and_store int8": partial(rotate_and_store, dtype=np.int8),
+    "attend int8": partial(attend, dtype=np.int8),
     "rotate": rotate,
     "delta_rule": delta_rule,
     "short_convolution": short_convolution,

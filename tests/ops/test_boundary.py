@@ -32,6 +32,7 @@ OPTIONAL = [
     "router.choice_bias",
     "router.scales",
 ]
+CACHE = ["cache.keys", "cache.values"]
 STILL_VALID = {
     ("best_grids", "groups"): {"read-only"},
     ("best_grids centred", "groups"): {"read-only"},
@@ -46,6 +47,7 @@ STILL_VALID = {
     ("pack bf16 gated", "values"): {"misaligned", "read-only", "axis 0 shorter", "axis 0 empty"},
     ("pack mxfp4", "values"): {"misaligned", "read-only"},
     ("pack mxfp4", "scales"): {"misaligned", "read-only"},
+    **{(f"{name} int8", path): {"misaligned", "narrower"} for name in ("rotate_and_store", "attend") for path in CACHE},
     **{(name, "panels"): {"axis 0 longer"} for name in CALLS},
     **{(name, "matrix.orders"): {"none", "axis 1 shorter"} for name in CALLS},
     **{(name, path): {"none"} for name in CALLS for path in OPTIONAL},

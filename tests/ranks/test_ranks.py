@@ -70,12 +70,13 @@ def test_two_ranks_give_one_ranks_tokens_on_a_hybrid_with_experts_and_drafters(t
         assert tokens(complete(loaded.engine(), PROMPTS, SEEDED)) == expected
 
 
-def test_two_ranks_free_and_reuse_the_same_frames(tmp_path):
+@pytest.mark.parametrize("dtype", ["auto", pytest.param("int8", marks=pytest.mark.thorough)])
+def test_two_ranks_free_and_reuse_the_same_frames(tmp_path, dtype):
     folder = tiny.save_target(tmp_path, tiny.target("qwen3", **tiny.SLIDING))
     prompts = [tiny.random_tokens(length, seed=length) for length in (200, 5, 130)]
-    expected = tokens(complete(engine_with(loaded_target(folder)), prompts, SEEDED))
+    expected = tokens(complete(engine_with(loaded_target(folder, kv_cache_dtype=dtype)), prompts, SEEDED))
     oracle = OracleDrafter([a + b for a, b in zip(prompts, expected, strict=True)], on_the_second_branch)
-    with ranked(folder, max_num_seqs=2, max_num_batched_tokens=30) as loaded:
+    with ranked(folder, max_num_seqs=2, max_num_batched_tokens=30, kv_cache_dtype=dtype) as loaded:
         drafted = engine_with(loaded, oracle, 5)
         assert drafted.limits.num_frames(loaded.target.cache_shape) < drafted.limits.num_pages
         assert tokens(complete(drafted, prompts, SEEDED)) == expected

@@ -51,16 +51,16 @@ def check_logits(folder, reference, tolerance=1e-4, backends=("cpu", "torch")):
         torch.testing.assert_close(features.cpu(), expected_features, rtol=1e-4, atol=1e-3)
 
 
-def check_bit_identity(folder):
-    target = loaded_target(folder, backend="cpu").target
+def check_bit_identity(folder, **options):
+    target = loaded_target(folder, backend="cpu", **options).target
     expected, _ = logits_in_chunks(target, TOKENS, len(TOKENS))
     for chunk in (1, 7):
         assert torch.equal(logits_in_chunks(target, TOKENS, chunk)[0], expected)
 
 
-def check_drafting(folder):
+def check_drafting(folder, **options):
     """Right, partly wrong and branching drafts, and a prefix that was cached, all give the plain reply."""
-    loaded = loaded_target(folder, backend="cpu")
+    loaded = loaded_target(folder, backend="cpu", **options)
     prompts = [TOKENS[:70], TOKENS[70:]]
     params = greedy(16, ignore_eos=True)
     plain = [each.token_ids for each in complete(engine_with(loaded), prompts, params)]

@@ -6,7 +6,7 @@ have a smaller pool of frames, and a page has one of those only from its first w
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,14 @@ import torch
 from foredraft.cache.pages import PagePool
 from foredraft.cache.shapes import CacheShape, Pages, SharedPages
 from foredraft.core.batch import PAGE_SIZE, Batch, Span, Visibility, slot_of
-from foredraft.core.memory import Region
+from foredraft.core.memory import HUGE_PAGE_BYTES, Region
 from foredraft.ops.device import put, reserve
 from foredraft.ops.protocol import CacheLayer, Ops
 
 Move = tuple[int, int]
 """The slot that is written, and the one that is read."""
+
+_LEAST_CHUNK_ROWS = 8
 
 
 class Bank:
@@ -28,12 +30,13 @@ class Bank:
 
     def __init__(self, ops: Ops, pages: Pages, dtype: torch.dtype, num_layers: int, num_pages: int) -> None:
         self.slides = pages.slides
-        self._region = reserve(num_layers * num_pages * pages.numbers_per_page * dtype.itemsize, ops.device)
+        self._region = reserve(num_layers * num_pages * pages.page_bytes(dtype), ops.device)
         numbers = self._region.bytes.view(dtype)
         blocks = (num_layers, num_pages, pages.kv_heads)
-        num_keys = num_layers * num_pages * pages.kv_heads * pages.head_size * PAGE_SIZE
-        self.keys = numbers[:num_keys].view(*blocks, pages.head_size, PAGE_SIZE)
+        num_keys = num_layers * num_pages * pages.kv_heads * pages.key_rows(dtype) * PAGE_SIZE
+        self.keys = numbers[:num_keys].view(*blocks, pages.key_rows(dtype), PAGE_SIZE)
         self.values = numbers[num_keys:].view(*blocks, PAGE_SIZE, pages.value_size)
+        self._in_huge_pages: set[int] = set()
 
     def move(self, moves: Sequence[Move]) -> None:
         """No move may overwrite a slot that a later one reads."""
@@ -44,14 +47,36 @@ class Bank:
             self.keys[:, page, :, :, offset] = self.keys[:, from_page, :, :, from_offset]
             self.values[:, page, :, offset] = self.values[:, from_page, :, from_offset]
 
+    def expect(self, pages: Iterable[int]) -> None:
+        """These are about to be filled, so huge pages of memory, which are read faster, waste nothing in long runs."""
+        if not isinstance(self._region, Region):
+            return
+        for run in _runs(set(pages) - self._in_huge_pages):
+            if len(run) * self.values[0, 0].nbytes >= HUGE_PAGE_BYTES:
+                self._in_huge_pages.update(run)
+                for part in self._parts(run):
+                    self._region.advise_huge_pages(part, True)
+
     def discard(self, pages: Iterable[int]) -> None:
         """Give these pages' memory back to the system, if it is the host's, and lose their contents."""
         if not isinstance(self._region, Region):
             return
-        for _, run in itertools.groupby(enumerate(sorted(pages)), key=lambda pair: pair[1] - pair[0]):
-            neighbours = [page for _, page in run]
-            for layer in (*self.keys, *self.values):
-                self._region.discard(layer[neighbours[0] : neighbours[-1] + 1])
+        for run in _runs(pages):
+            was_huge = not self._in_huge_pages.isdisjoint(run)
+            self._in_huge_pages.difference_update(run)
+            for part in self._parts(run):
+                if was_huge:  # or the system would fill the gap again
+                    self._region.advise_huge_pages(part, False)
+                self._region.discard(part)
+
+    def _parts(self, run: range) -> list[torch.Tensor]:
+        return [*self.keys[:, run.start : run.stop], *self.values[:, run.start : run.stop]]
+
+
+def _runs(pages: Iterable[int]) -> Iterator[range]:
+    for _, run in itertools.groupby(enumerate(sorted(pages)), key=lambda pair: pair[1] - pair[0]):
+        neighbours = [page for _, page in run]
+        yield range(neighbours[0], neighbours[-1] + 1)
 
 
 class KVCache:
@@ -72,6 +97,14 @@ class KVCache:
             kept.update(zip(layers, map(ops.cache_layer, bank.keys, bank.values), strict=True))
         shared = {layer: kept[each.layer] for layer, each in enumerate(shape.layers) if isinstance(each, SharedPages)}
         self.layers = kept | shared
+
+    def expect(self, batch: Batch) -> None:
+        """Before a pass. A chunk of a prompt tells that the rest of its request's pages will be filled too."""
+        for span in batch.spans:
+            if span.num_certain >= _LEAST_CHUNK_ROWS:
+                for bank in self.banks:
+                    if not bank.slides:
+                        bank.expect(span.pages[span.num_cached // PAGE_SIZE :])
 
     def slots(self, batch: Batch, window: int | None) -> list[int]:
         """Where the layers that declared this window store the rows. All that slide have the same slots."""

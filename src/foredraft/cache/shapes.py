@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from foredraft.core.batch import PAGE_SIZE
+from foredraft.ops.int8_cache import SCALE_ROWS
 from foredraft.ops.protocol import ConvolutionShape, DeltaShape
 
 _PANEL_CHANNELS = 32
@@ -30,9 +31,11 @@ class Pages:
         """Values are padded to whole panels of the widest instruction set."""
         return -(-self.head_size // _PANEL_CHANNELS) * _PANEL_CHANNELS
 
-    @property
-    def numbers_per_page(self) -> int:
-        return self.kv_heads * PAGE_SIZE * (self.head_size + self.value_size)
+    def key_rows(self, dtype: torch.dtype) -> int:
+        return self.head_size + (SCALE_ROWS if dtype == torch.int8 else 0)
+
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        return self.kv_heads * PAGE_SIZE * (self.key_rows(dtype) + self.value_size) * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class CacheShape:
         return sum(min(num_tokens, each.window or num_tokens) * self._bytes([each]) for each in pages) / PAGE_SIZE
 
     def _bytes(self, layers: Iterable[Pages]) -> int:
-        return sum(pages.numbers_per_page for pages in layers) * self.dtype.itemsize
+        return sum(pages.page_bytes(self.dtype) for pages in layers)
 
 
 NO_CACHE = CacheShape((), torch.float32)

@@ -35,6 +35,10 @@ _COUNTERPARTS = {
     "--max-num-seqs": ("--max-running-requests -np --parallel", ""),
     "--max-num-batched-tokens": ("--chunked-prefill-size -b --batch-size -ub --ubatch-size", ""),
     "--kv-cache-memory-bytes": ("--gpu-memory-utilization --mem-fraction-static --max-total-tokens", ", in bytes"),
+    "--kv-cache-dtype": (
+        "-ctk -ctv --cache-type-k --cache-type-v",
+        " int8 in place of q8_0, which holds for keys and values, or leave it at auto",
+    ),
     "--prefix-cache-bytes": (
         "--enable-prefix-caching --no-enable-prefix-caching --disable-radix-cache --cache-ram",
         " (the cache is on unless that is 0)",

@@ -41,6 +41,7 @@ class TargetOptions:
     max_num_seqs: Annotated[int | None, Option(help=f"Requests run together. [default: {DEFAULT_MAX_NUM_SEQS}]")] = None
     max_num_batched_tokens: Annotated[int, Option(help="Rows in one pass.")] = DEFAULT_MAX_NUM_BATCHED_TOKENS
     kv_cache_memory_bytes: Annotated[int | None, Option(help="A cap on all caches and recurrent states.")] = None
+    kv_cache_dtype: Annotated[str, Option(help="auto (by the weights), or int8, in half the memory of bf16.")] = "auto"
     max_images: Annotated[int, Option(help="The most images in a request.")] = DEFAULT_MAX_IMAGES
     max_image_pixels: Annotated[int, Option(help="The most pixels in an image.")] = DEFAULT_MAX_IMAGE_PIXELS
     image_max_tokens: Annotated[int, Option(help="A larger image is scaled down.")] = DEFAULT_IMAGE_MAX_TOKENS

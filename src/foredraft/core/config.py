@@ -82,6 +82,7 @@ class EngineConfig:
     lora: Name | None = None
     keep_learned: bool = False
     mmproj: Name = "auto"
+    kv_cache_dtype: str = "auto"
     idle_learning: bool = False  # only the commands that wait for their user have idle time
 
     def __post_init__(self) -> None:
@@ -94,6 +95,7 @@ class EngineConfig:
         check_choice("verify", self.verify, ["coupled", "rejection"])
         check_choice("weights", self.weights, PRECISION_CHOICES)
         check_choice("draft_weights", self.draft_weights, PRECISION_CHOICES)
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
         check_choice("backend", self.backend, ["auto", "cpu", "cuda", "torch"])
         check_templating(self.reasoning, self.chat_template_kwargs)
         if not isinstance(self.keep_learned, bool):

@@ -40,6 +40,19 @@ class Region:
             self._map.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
         self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)
 
+    def advise_huge_pages(self, part: torch.Tensor, wanted: bool) -> None:
+        """For those that lie wholly in a contiguous view of `bytes`, or against all that it touches."""
+        start, end = part.data_ptr(), part.data_ptr() + part.nbytes
+        if wanted:
+            start, end = start + -start % HUGE_PAGE_BYTES, end - end % HUGE_PAGE_BYTES
+        else:
+            start, end = start - start % HUGE_PAGE_BYTES, end + -end % HUGE_PAGE_BYTES
+        offset = max(0, start - self.bytes.data_ptr())
+        if start < end:
+            with suppress(AttributeError, OSError):
+                advice = mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE
+                self._map.madvise(advice, offset, end - self.bytes.data_ptr() - offset)
+
     def discard(self, part: torch.Tensor) -> None:
         """Give back the system pages that lie wholly in a contiguous view of `bytes`. The view stays valid."""
         offset = part.data_ptr() - self.bytes.data_ptr()

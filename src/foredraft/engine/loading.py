@@ -170,14 +170,14 @@ def load_target(config: EngineConfig, *, or_lookup: bool = True) -> tuple[Loaded
         checkpoint, vision=spec.vision is not None, reasoning=config.reasoning, variables=config.chat_template_kwargs
     )
     if size == 1:
-        target = Target(ops, checkpoint, spec, config.weights)
+        target = Target(ops, checkpoint, spec, config.weights, kv_cache_dtype=config.kv_cache_dtype)
     else:
         Weights(checkpoint)  # one download, and not one for each rank
         group = Leader(size, "foredraft.engine.rank", (config, own_threads))
         if config.threads is None:
             weakref.finalize(group, torch.set_num_threads, threads)
         try:
-            target = Target(ops, checkpoint, spec, config.weights, group)
+            target = Target(ops, checkpoint, spec, config.weights, group, kv_cache_dtype=config.kv_cache_dtype)
             group.gather(ops.device, target.mirrored)
         except BaseException:
             group.close()

@@ -53,7 +53,7 @@ class _Opening:
         self._tokens = list(tokens[: self._count * PAGE_SIZE + 1])
         rotations = [rotary([1]).tolist() for rotary in target.spec.rotaries]  # which may follow --max-model-len
         # Not the tokens: a template that writes the date would leave an entry for each day.
-        key = [target.cached_as, target.ops.description, rotations, self._count]
+        key = [target.cached_as, target.ops.description, str(target.cache_shape.dtype), rotations, self._count]
         self._entry = CacheEntry(Kind.OPENING, key, target.spec.name)
 
     def restore(self) -> bool:

@@ -12,7 +12,7 @@ from foredraft.core.request import SamplingParams
 if TYPE_CHECKING:
     from foredraft.engine.core import Engine
 
-_DECIDING = ("weights", "backend", "tensor_parallel_size", "max_model_len", "verify", "reasoning")
+_DECIDING = ("weights", "kv_cache_dtype", "backend", "tensor_parallel_size", "max_model_len", "verify", "reasoning")
 _DECIDING_PROMPTS = ("chat_template_kwargs", "mmproj", "max_images", "max_image_pixels", "image_max_tokens")
 _DECIDING_UNDER_REJECTION = ("drafter", "draft_tokens", "draft_weights", "draft_rope")
 

@@ -128,6 +128,7 @@ class PagedAttention:
     def plan(
         cls, ops: Ops, batch: Batch, cache: KVCache, rotations: Mapping[Rotary, Tensor], masks: Collection[Mask]
     ) -> Self:
+        cache.expect(batch)
         masks = tuple(dict.fromkeys(masks))
         slots = [ops.plan_slots(cache.slots(batch, mask.window)) for mask in masks]
         views = [

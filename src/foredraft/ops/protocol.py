@@ -316,6 +316,10 @@ class Ops(Rowwise, Protocol):
         """Those in which a checkpoint's weights can stay. `pack` widens any other."""
 
     @property
+    def has_int8_cache(self) -> bool:
+        """Whether `cache_layer` takes the keys and values of `ops/int8_cache.py`."""
+
+    @property
     def num_first_runs(self) -> int:
         """Of passes that were recorded, and on a GPU compiled, and whose time so says nothing about later ones."""
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foredraft.core.batch import PAGE_SIZE, Visibility, pages_for
+from foredraft.ops import int8_cache
 from foredraft.ops.convolution import TorchConvolution
 from foredraft.ops.delta import TorchDeltaRule
 from foredraft.ops.device import HOST, put
@@ -139,15 +140,17 @@ class TorchCacheLayer:
     values: Tensor
 
     def store(self, qkv: Tensor, rotation: Tensor | None, norms: HeadNorms | None, slots: object) -> None:
-        _, kv_heads, head_size, _ = self.keys.shape
+        kv_heads, head_size = self.keys.shape[1], int8_cache.head_size_of(self.keys)
         queries, keys, values = rotate_heads(qkv, rotation, norms, kv_heads, head_size)
+        qkv.copy_(torch.cat([queries, keys, values], dim=1).flatten(1))
+        if self.keys.dtype == torch.int8:
+            keys, values = int8_cache.encoded(keys, values)
         pages, offsets = cast(tuple[Tensor, Tensor], slots)
         self.keys[pages, :, :, offsets] = keys.to(self.keys.dtype)
         self.values[pages, :, offsets, :head_size] = values.to(self.values.dtype)
-        qkv.copy_(torch.cat([queries, keys, values], dim=1).flatten(1))
 
     def rotate(self, queries: Tensor, rotation: Tensor | None, norms: HeadNorms | None) -> None:
-        queries.copy_(rotate_heads(queries, rotation, norms, 0, self.keys.shape[2])[0].flatten(1))
+        queries.copy_(rotate_heads(queries, rotation, norms, 0, int8_cache.head_size_of(self.keys))[0].flatten(1))
 
     def attend(
         self,
@@ -157,13 +160,17 @@ class TorchCacheLayer:
         *,
         queries_only: bool = False,
     ) -> Tensor:
-        _, kv_heads, head_size, _ = self.keys.shape
+        kv_heads, head_size = self.keys.shape[1], int8_cache.head_size_of(self.keys)
         queries = qkv.unflatten(1, (-1, head_size))[:, : None if queries_only else -2 * kv_heads].transpose(0, 1)
+        if self.keys.dtype == torch.int8:
+            queries = int8_cache.mixed(queries) / int8_cache.growth(head_size)
         attended = []
         for view in cast(list[_RequestView], views):
             entries = view.visible.shape[1]
             keys = self.keys[view.pages].permute(1, 0, 3, 2).flatten(1, 2)[:, :entries]
             values = self.values[view.pages].transpose(0, 1).flatten(1, 2)[:, :entries, :head_size]
+            if self.keys.dtype == torch.int8:
+                keys, values = int8_cache.decoded(keys, values)
             heads = attention(queries[:, view.rows], keys.float(), values.float(), view.visible, scoring)
             attended.append(heads.transpose(0, 1).flatten(1))
         return torch.cat(attended)
@@ -184,6 +191,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sc
 
 class TorchOps(TorchRowwise):
     draft_precision = "auto"
+    has_int8_cache = True
     num_first_runs = 0
 
     def __init__(self, device: torch.device = HOST) -> None:

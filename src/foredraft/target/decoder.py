@@ -12,12 +12,13 @@ from torch import Tensor
 
 from foredraft.cache.model import ModelCache
 from foredraft.cache.recurrent import RecurrentPass
+from foredraft.cache.shapes import Pages
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.checkpoints.packed_cache import PackedCache
 from foredraft.checkpoints.remembered import remembered
 from foredraft.checkpoints.weights import Weights, require_memory, weight_bytes
 from foredraft.core.batch import Batch
-from foredraft.core.errors import CheckpointError
+from foredraft.core.errors import CheckpointError, OptionError
 from foredraft.core.files import stamps
 from foredraft.core.progress import showing_progress
 from foredraft.layers.attention import PagedAttention
@@ -26,6 +27,7 @@ from foredraft.layers.precision import Precision, report_conversions
 from foredraft.layers.stack import Addends, Context
 from foredraft.ops.device import HOST, put
 from foredraft.ops.formats import Format
+from foredraft.ops.int8_cache import MOST_SCALED_CHANNELS
 from foredraft.ops.protocol import Floats, Ops, first_rows, run_directly
 from foredraft.ranks.group import ALONE, Group, Mirrored, on_every_rank
 from foredraft.target.adapting import adapt
@@ -49,8 +51,17 @@ Images = dict[int, Floats]
 
 class Target(Mirrored):
     def __init__(
-        self, ops: Ops, checkpoint: Checkpoint, spec: TargetSpec, precision: str = "auto", group: Group = ALONE
+        self,
+        ops: Ops,
+        checkpoint: Checkpoint,
+        spec: TargetSpec,
+        precision: str = "auto",
+        group: Group = ALONE,
+        *,
+        kv_cache_dtype: str = "auto",
     ) -> None:
+        if kv_cache_dtype == "int8":
+            _check_int8_cache(ops, spec)
         self.weights = weights = own_weights(checkpoint, spec)
         spec = spec.as_stored(weights)
         updates = adapt(weights, spec, checkpoint.adapter) if checkpoint.adapter else {}
@@ -90,6 +101,8 @@ class Target(Mirrored):
         weights.release()
         self.cached_as = cache.kept_as
         self.cache_shape = load.outline.cache_shape(self.format)  # of one rank
+        if kv_cache_dtype == "int8":
+            self.cache_shape = replace(self.cache_shape, dtype=torch.int8)
         self._rotaries = tuple(load.outline.rotaries)
         self._masks = tuple(load.outline.masks)
 
@@ -180,6 +193,18 @@ class Target(Mirrored):
         first, *later = put(torch.from_numpy(numpy.stack(list(images.values()), axis=1)), self.ops.device)
         embedded[rows] = first
         return embedded, Addends(rows, later) if later else None
+
+
+def _check_int8_cache(ops: Ops, spec: TargetSpec) -> None:
+    if not ops.has_int8_cache:
+        raise OptionError(
+            f"{ops.description} has no 8-bit cache; use --kv-cache-dtype auto, or the slower --backend torch"
+        )
+    if any(isinstance(state, Pages) and state.head_size > MOST_SCALED_CHANNELS for state in spec.outline.states):
+        raise OptionError(
+            f"an 8-bit cache has heads of at most {MOST_SCALED_CHANNELS} channels, and {spec.name} has wider ones; "
+            "use --kv-cache-dtype auto"
+        )
 
 
 def _repeats_embedding(weights: Weights, spec: TargetSpec) -> bool:

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "attention_plan.h"
 #include "dispatch.h"
 
 using namespace foredraft;
@@ -46,7 +47,7 @@ Floats product(const KernelTable& table, Format format, Index first, Index rows,
 
 // Every row is stored, and those from `first` on attend, each to all before it and itself.
 Floats attention(const KernelTable& table, Format format, Index first, Index rows, int threads) {
-  constexpr Index size = 32, heads = 3, pages[] = {2, 0, 1}, stride = 4 * kPageSize;
+  constexpr Index size = 32, heads = 3, pages[] = {2, 0, 1};
   Floats qkv = normals(kRows * (heads + 2) * size, 1), rotation = normals(kRows * size, 2);
   Floats keys(3 * size * kPageSize), values(keys.size()), output(rows * heads * size);
   const CacheLayer cache = {keys.data(), values.data(), 1, size, size, format};
@@ -54,16 +55,12 @@ Floats attention(const KernelTable& table, Format format, Index first, Index row
   for (Index row = 0; row < kRows; ++row) slots.push_back(pages[row / kPageSize] * kPageSize + row % kPageSize);
   table.rotate_and_store({qkv.data(), rotation.data(), nullptr, nullptr, slots.data(), cache, kRows, heads, size, 0}, threads);
   std::vector<RowView> views;
-  std::vector<AttentionTask> tasks;
   for (Index row = first; row < first + rows; ++row) views.push_back({pages, nullptr, 0, row + 1, 0});
-  for (Index query = 0; query < rows * heads; query += table.tile_rows)
-    tasks.push_back({query, std::min(table.tile_rows, rows * heads - query), 0});
-  const Index scratch_size = kMaxTileRows * 2 * (stride + size);
+  const AttentionPlan plan(views, {0, rows}, cache, heads, table.tile_rows, threads);
   const float sinks[heads] = {-1, 0, 2};
-  Floats scratch(threads * scratch_size);
-  table.attend({qkv.data() + first * (heads + 2) * size, output.data(), views.data(), tasks.data(), scratch.data(), cache,
-                Index(tasks.size()), heads, stride, scratch_size, heads + 2, 0.2f, sinks},
-               threads);
+  Floats scratch(plan.num_floats());
+  const float* queries = qkv.data() + first * (heads + 2) * size;
+  table.attend(plan.arguments(queries, heads + 2, 0.2f, sinks, output.data(), scratch.data()), threads);
   return output;
 }
 
@@ -92,6 +89,7 @@ int main() {
     if (!table_for(isa)) continue;
     for (int format = 0; format < kNumFormats; ++format)
       if (Format(format) != Format::kBf16Pairs) compare(isa, "product", product, Format(format));
-    for (Format format : {Format::kFp32, Format::kBf16, Format::kFp16}) compare(isa, "attention", attention, format);
+    for (Format format : {Format::kFp32, Format::kBf16, Format::kFp16, Format::kInt8})
+      compare(isa, "attention", attention, format);
   }
 }

@@ -65,6 +65,7 @@ class CpuOps(NativeRowwise):
     device = HOST
     formats = FORMATS
     device_race = None
+    has_int8_cache = True
     num_first_runs = 0
 
     def __init__(self, threads: int, isa: str | None = None, free_cores: FreeCores | None = None) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from foredraft.ops import _native
 from foredraft.ops.cpu.arrays import as_array, new, optional_array
+from foredraft.ops.int8_cache import head_size_of
 from foredraft.ops.protocol import PLAIN_SCORING, ConvolutionWeights, DeltaWeights, HeadNorms, Scoring
 
 
@@ -13,8 +14,8 @@ class NativeCacheLayer:
     def __init__(self, kernels: _native.Kernels, keys: Tensor, values: Tensor) -> None:
         self._kernels = kernels
         self._cache = _native.Cache(as_array(keys), as_array(values))
-        self._head_size = keys.shape[2]
-        self._kv_width = 2 * keys.shape[1] * keys.shape[2]
+        self._head_size = head_size_of(keys)
+        self._kv_width = 2 * keys.shape[1] * self._head_size
 
     def store(self, qkv: Tensor, rotation: Tensor | None, norms: HeadNorms | None, slots: Any) -> None:
         self._kernels.rotate_and_store(

@@ -36,6 +36,8 @@ from foredraft.ops.weight import Weight
 
 
 class CudaOps(TorchOps):
+    has_int8_cache = False
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.description = f"cuda ({'interpreted' if INTERPRETED else torch.cuda.get_device_name(device)})"
