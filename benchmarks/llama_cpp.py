@@ -4,9 +4,9 @@
 
 single   `bench --peer` against a llama-server in each of its modes
 batch    the same with 4 to 32 requests at once, against its plain mode
-context  prefill of 512 and 4,096 tokens, and decoding after them
 plain    decoding with no drafts, against llama-bench, which neither samples nor makes text
 prefill  one prompt, against llama-bench
+context  one long prompt and undrafted decoding after it, against llama-bench, which takes any other flags (-fa off)
 """
 
 import argparse
@@ -15,6 +15,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,20 +28,17 @@ from foredraft.bench.bandwidth import measure_bandwidth, step_bytes
 from foredraft.bench.peer import Endpoint, PeerError
 from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.bench.results import processor_name
-from foredraft.checkpoints.checkpoint import Checkpoint
-from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.cli import run
-from foredraft.core.config import EngineConfig
+from foredraft.core.config import EngineConfig, flag
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
-from foredraft.prompts import Prompt
-from foredraft.server.embedded import embedded_server
 
 MODES = {
     "plain": "",
     "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
     "ngram-mod": "--spec-type ngram-mod --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 0 --spec-ngram-mod-n-max 15",
 }
+CACHE_FLAGS = {"auto": "", "int8": " -ctk q8_0 -ctv q8_0"}
 
 
 def built_in_text() -> str:
@@ -53,6 +51,7 @@ def llama_server(arguments: argparse.Namespace, flags: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     flags += f" --port {port} --threads {arguments.threads} --no-cache-prompt --cache-ram 0"
+    flags += CACHE_FLAGS[arguments.kv_cache_dtype]
     command = [arguments.programs / "llama-server", "--model", arguments.gguf, *flags.split()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -70,7 +69,7 @@ def llama_server(arguments: argparse.Namespace, flags: str) -> Iterator[str]:
 
 
 def engine_flags(arguments: argparse.Namespace) -> list[str]:
-    return [f"--model={arguments.model}", f"--weights={arguments.weights}", f"--threads={arguments.threads}"]
+    return [f"{flag(name)}={getattr(arguments, name)}" for name in ("model", "weights", "threads", "kv_cache_dtype")]
 
 
 def bench(*flags: str) -> None:
@@ -92,36 +91,39 @@ def batch(arguments: argparse.Namespace, extra: list[str]) -> None:
             bench(*engine_flags(arguments), *sizes, f"--peer={url}", *extra)
 
 
-def context(arguments: argparse.Namespace, extra: list[str]) -> None:
-    tokenizer = Tokenizer(Checkpoint(arguments.model))
-    tokens = tokenizer.encode(built_in_text())
-    with (
-        llama_server(arguments, "-np 1 -c 4608") as url,
-        embedded_server([*engine_flags(arguments), "--prefix-cache-bytes=0", *extra]) as server,
-    ):
-        sides = {"llama.cpp": Endpoint(url), "Foredraft": Endpoint(server.url, api_key=server.api_key)}
-        for length in (64, 512, 512, 4096):
-            prompt = Prompt.of_text(0, tokenizer.decode(tokens[:length]))
-            for name, side in sides.items():
-                timing = side.time(prompt, SamplingParams(temperature=0, max_tokens=48), raw=True)
-                rates = length / timing.first_token_seconds, (timing.tokens - 1) / max(timing.decode_seconds, 1e-9)
-                print(
-                    f"{length} tokens, {name}: prefill {rates[0]:.0f} tokens/s, then {timing.tokens} at {rates[1]:.1f}"
-                )
+def llama_bench_command(arguments: argparse.Namespace, flags: str) -> list[str]:
+    """It reads the file beforehand, as we do. Pages of a mapped one may be missing when its clock runs."""
+    flags += CACHE_FLAGS[arguments.kv_cache_dtype]
+    options = f"-t {arguments.threads} {flags} --load-mode none -o json".split()
+    return [str(arguments.programs / "llama-bench"), "-m", arguments.gguf, *options]
 
 
 def llama_bench(arguments: argparse.Namespace, sizes: str) -> float:
-    """It reads the file beforehand, as we do. Pages of a mapped one may be missing when its clock runs."""
-    options = ["-m", arguments.gguf, *f"-t {arguments.threads} {sizes} --load-mode none -r 1 -o json".split()]
-    output = subprocess.check_output([arguments.programs / "llama-bench", *options], stderr=subprocess.DEVNULL)
+    output = subprocess.check_output(llama_bench_command(arguments, f"{sizes} -r 1"), stderr=subprocess.DEVNULL)
     return float(json.loads(output)[0]["avg_ts"])
+
+
+def llama_bench_in_depth(arguments: argparse.Namespace, depth: int, flags: str) -> tuple[float, list[float]]:
+    """The rates of its prefill and of each round of decoding.
+
+    It does not time the prefill, so that is taken from its notes of progress, and includes one copy of its cache.
+    """
+    command = llama_bench_command(arguments, f"-p 0 -d {depth} -r {arguments.rounds} --progress {flags}")
+    with tempfile.TemporaryFile() as output:
+        with subprocess.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True) as process:
+            notes = [(line, time.perf_counter()) for line in process.stderr or ()]
+        if process.returncode:
+            sys.exit("".join(line for line, _ in notes))
+        start, end = (next(at for line, at in notes if f"{run} run 1/" in line) for run in ("depth", "generation"))
+        output.seek(0)
+        return depth / (end - start), json.load(output)[0]["samples_ts"]
 
 
 def undrafted_engine(arguments: argparse.Namespace, extra: list[str]) -> Engine:
     if extra:
         sys.exit(f"{arguments.measure} does not take {extra[0]}")
-    config = EngineConfig(arguments.model, "none", weights=arguments.weights, threads=arguments.threads)
-    return load(config).uncached().engine()
+    options = {name: getattr(arguments, name) for name in ("weights", "threads", "kv_cache_dtype")}
+    return load(EngineConfig(arguments.model, "none", **options)).uncached().engine()
 
 
 def completed(engine: Engine, prompt: list[int], max_tokens: int) -> Completion:
@@ -165,8 +167,20 @@ def prefill(arguments: argparse.Namespace, extra: list[str]) -> None:
     print(compared(rates))
 
 
+def context(arguments: argparse.Namespace, extra: list[str]) -> None:
+    """Each side reads the prompt once, which is nearly all of the time, and then decodes for some rounds."""
+    engine = undrafted_engine(arguments, [])
+    depth, count = arguments.tokens or 16_000, 16
+    prompt = random.Random(0).choices(range(engine.target.spec.vocab_size), k=depth)
+    own = completed(engine, prompt, arguments.rounds * count + 1)
+    del engine
+    prefill_rate, decoding_rates = llama_bench_in_depth(arguments, depth, " ".join([f"-n {count}", *extra]))
+    print("Prefill:", compared([(depth / own.first_token_seconds, prefill_rate)]))
+    print("Decoding:", compared([(arguments.rounds * count / own.decode_seconds, rate) for rate in decoding_rates]))
+
+
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (single, batch, context, plain, prefill)}
+    measures = {measure.__name__: measure for measure in (single, batch, plain, prefill, context)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
@@ -175,9 +189,10 @@ if __name__ == "__main__":
     parser.add_argument("gguf", help="the file that llama.cpp runs")
     parser.add_argument("--model", help="what Foredraft runs, if not the same file")
     parser.add_argument("--weights", default="auto")
+    parser.add_argument("--kv-cache-dtype", choices=CACHE_FLAGS, default="auto", help="int8 gives llama.cpp q8_0")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--tokens", type=int, help="for plain (64) and prefill (512)")
-    parser.add_argument("--rounds", type=int, default=5, help="for plain and prefill")
+    parser.add_argument("--tokens", type=int, help="for plain (64), prefill (512) and context (16,000)")
+    parser.add_argument("--rounds", type=int, default=5, help="for the same")
     known, others = parser.parse_known_args()
     known.model = known.model or known.gguf
     print(f"{processor_name()}, {known.threads} threads, {known.weights}", file=sys.stderr)

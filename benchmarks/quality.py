@@ -8,6 +8,8 @@ What rounding loses too, with ours rounding the checkpoint that the file was mad
 
     python -m benchmarks.quality path/to/llama.cpp/build/bin q4_k_m.gguf --original ORG/MODEL --weights int4
 
+What an 8-bit cache loses is the difference that `--kv-cache-dtype int8` makes to either.
+
 As in llama-perplexity, the text is cut into chunks of 512 tokens, and the second half of each is scored. The run in
 fp32 takes four bytes of memory for each weight.
 """
@@ -25,7 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.llama_cpp import built_in_text
+from benchmarks.llama_cpp import CACHE_FLAGS, built_in_text
 from foredraft.core.batch import Batch, Span, chain_parents, pages_for
 from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
@@ -41,9 +43,13 @@ class Scores:
     weight_bytes: int
 
 
-def scores_of(model: str, weights: str, arguments: argparse.Namespace) -> Scores:
+def scores_of(model: str, weights: str, kv_cache_dtype: str, arguments: argparse.Namespace) -> Scores:
     gc.collect()  # of the model before
-    loaded = load(EngineConfig(model=model, drafter="none", weights=weights, threads=arguments.threads))
+    loaded = load(
+        EngineConfig(
+            model=model, drafter="none", weights=weights, kv_cache_dtype=kv_cache_dtype, threads=arguments.threads
+        )
+    )
     target = loaded.target
     text, bare = (loaded.tokenizer.encode(built_in_text(), templated=templated) for templated in (False, True))
     opening = text[: len(text) - len(bare)]  # llama.cpp begins every chunk with it, if the model has one
@@ -78,6 +84,7 @@ def divergence_of_llama_cpp(base: Scores, arguments: argparse.Namespace) -> floa
         write_for_llama_cpp(base, path := Path(folder, "logits"))
         command = [arguments.programs / "llama-perplexity", "-m", arguments.gguf, "-c", str(CHUNK), "-b", str(CHUNK)]
         command += ["--threads", str(arguments.threads), "--kl-divergence", "--kl-divergence-base", path]
+        command += CACHE_FLAGS[arguments.kv_cache_dtype].split()
         report = subprocess.run(command, capture_output=True, text=True, check=True)
     (mean,) = re.findall(r"Mean\s+KLD:\s+(-?[\d.]+)", report.stdout + report.stderr)
     return float(mean)
@@ -89,12 +96,13 @@ def main() -> None:
     parser.add_argument("gguf", type=Path)
     parser.add_argument("--original", help="the model that Foredraft runs in place of the file")
     parser.add_argument("--weights", default="auto")
+    parser.add_argument("--kv-cache-dtype", choices=CACHE_FLAGS, default="auto", help="int8 gives llama.cpp q8_0")
     parser.add_argument("--chunks", type=int, default=4)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
     model = arguments.original or str(arguments.gguf)
-    base = scores_of(model, "fp32", arguments)
-    ours = scores_of(model, arguments.weights, arguments)
+    base = scores_of(model, "fp32", "auto", arguments)
+    ours = scores_of(model, arguments.weights, arguments.kv_cache_dtype, arguments)
     print(f"KL divergence from fp32, on {len(base.log_probabilities):,} tokens")
     found = divergence(base.log_probabilities, ours.log_probabilities)
     print(f"Foredraft: {found:.5f} with {ours.weight_bytes / 1e6:,.0f} MB of weights", flush=True)
