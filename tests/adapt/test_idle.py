@@ -3,12 +3,16 @@
 import fcntl
 import itertools
 import queue
+import shutil
+from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file
 
 from foredraft.adapt import idle as idle_module
-from foredraft.adapt import reading
+from foredraft.adapt import polishing, reading, rounds
 from foredraft.adapt.idle import IdleWork
+from foredraft.adapt.verdict import Win
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import load
@@ -21,9 +25,16 @@ from tests.support.fitting import NUM_PASSAGES, tiny_bundle, twin
 
 __all__ = ["tiny_bundle", "twin"]
 
-pytestmark = pytest.mark.usefixtures("tiny_bundle")
+pytestmark = pytest.mark.usefixtures("tiny_bundle", "short_polishing")
 
 PROMPT = tiny.random_tokens(70, seed=0)
+
+
+@pytest.fixture
+def short_polishing(monkeypatch):
+    monkeypatch.setattr(polishing, "_REPLY", greedy(8))
+    monkeypatch.setattr(polishing, "_PASSES", 0.25)
+    monkeypatch.setattr(rounds, "_RECIPE", replace(rounds._RECIPE, blocks_per_batch=((7, 8), (3, 88))))
 
 
 def start(model, news=None, **options):
@@ -66,16 +77,17 @@ def test_requests_between_the_pieces_get_plain_decodings_tokens_and_at_last_the_
     passes, lookup = count_passes(idle, monkeypatch), idle.engine.drafters[0]
     assert idle.work(after(0))
     assert (passes, news, shelf_of(twin).path.exists()) == ([], [], False)
+    last_written = shelf_of(twin).path / "passages" / "replies-0000000.safetensors"
     for number in itertools.count():
         passes.clear()
-        if not idle.work(after(1)):
+        if not idle.work(after(300 if last_written.exists() else 1)):  # a batch that is broken off begins again
             break
         assert len(passes) <= 1
         if number % 16 == 0:
             assert complete(idle.engine, [PROMPT], greedy(12))[0].token_ids == plain.token_ids
     assert (idle.drafter_name.split(" + ")[0], idle.engine.drafters[1]) == ("fitted", lookup)
     assert complete(idle.engine, [PROMPT], greedy(12))[0].token_ids == plain.token_ids
-    assert ("0%" in news[0], "80%" in news[-2], "in use" in news[-1]) == (True, True, True)
+    assert ("0%" in news[0], "80%" in news[-3], "in use" in news[-1]) == (True, True, True)
     assert not (shelf_of(twin).path / "passages").exists()
     restarted = start(twin, weights="int8")
     assert (restarted.is_done, restarted.drafter_name) == (True, idle.drafter_name)
@@ -88,6 +100,7 @@ def test_a_restart_reads_only_what_was_not_saved(twin, monkeypatch):
     assert 0 < num_saved < NUM_PASSAGES
     idle = start(twin)
     passes = count_passes(idle, monkeypatch)
+    monkeypatch.setattr("foredraft.adapt.rounds.available_bytes", lambda: 0)  # no steps, so no replies to judge them
     idle.work(never)
     assert (len(passes), shelf_of(twin).has_fitted) == (1 + NUM_PASSAGES - num_saved, True)
 
@@ -101,6 +114,33 @@ def test_what_is_damaged_is_made_again(twin, monkeypatch, damaged):
     assert not idle.drafter_name.startswith("fitted")
     idle.work(never)
     assert idle.drafter_name.startswith("fitted")
+
+
+def fitted_weights(model):
+    return load_file(shelf_of(model).fitted / "model.safetensors")
+
+
+@pytest.mark.slow
+def test_the_fits_gradient_steps_are_kept_if_they_win_and_go_on_after_a_restart(twin, monkeypatch):
+    monkeypatch.setattr(rounds, "judge", lambda before, by_share: None)
+    start(twin).work(never)
+    plain = fitted_weights(twin)
+    shutil.rmtree(shelf_of(twin).fitted)
+
+    monkeypatch.setattr(rounds, "judge", lambda before, by_share: Win(1, 1))
+    monkeypatch.setattr(rounds, "_SAVE_SECONDS", 0)
+    idle = start(twin)
+    checkpoint = shelf_of(twin).path / "passages" / "round.safetensors"
+    assert idle.work(lambda seconds: checkpoint.exists())
+    idle._pieces.close()
+    steps, gradients = [], rounds.Round._gradients
+    monkeypatch.setattr(rounds.Round, "_gradients", lambda *given: steps.append(given[-1]) or gradients(*given))
+    idle = start(twin)
+    passes = count_passes(idle, monkeypatch)
+    idle.work(never)
+    assert (steps[0], len(passes)) == (1, 1)  # that pass is the fingerprint's
+    changed = {name for name, tensor in fitted_weights(twin).items() if not tensor.equal(plain[name])}
+    assert changed >= {"fc.weight", "lm_head.weight", "embed_tokens.weight", "layers.1.mlp.up_proj.weight"}
 
 
 def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, monkeypatch):

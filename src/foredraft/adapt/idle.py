@@ -1,21 +1,23 @@
-"""While an engine has no requests, the bundled drafter is fitted to its target, and then takes up its work."""
+"""While an engine has no requests, the bundled drafter is fitted to its target, and a drafter learns from replies."""
 
-import fcntl
 import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from foredraft.adapt.fitting import fit, fitted_config, require_fitting_memory
-from foredraft.adapt.pieces import Pieces
+from foredraft.adapt.keeping import took
+from foredraft.adapt.pieces import Pieces, within
+from foredraft.adapt.polishing import polish
 from foredraft.adapt.reading import Reading
 from foredraft.adapt.saving import save_drafter
 from foredraft.adapt.source import is_source
+from foredraft.adapt.tuning import Tuning
 from foredraft.checkpoints.lora.opening import open_target
 from foredraft.core.batch import PAGE_SIZE
 from foredraft.core.errors import CheckpointError, ForedraftError, RankError, TrainingError
@@ -36,6 +38,8 @@ _SECONDS_UNTIL_LEFT = 300.0
 _WEIGHTS_BY_ROWS = 2.5e10  # that a thread multiplies in about a fifth of a second
 _FEWEST_ROWS, _MOST_ROWS = 16, 256
 _NOTED_PERCENT = 20
+_MOST_POLISHING_SECONDS = 900
+_TUNING_ENDS = "nothing more is learned while idle, until the next start"
 
 
 class IdleWork:
@@ -46,42 +50,67 @@ class IdleWork:
         self.drafter_name = loaded.drafter_name
         self._loaded = loaded
         self._tell = tell
-        self._pieces: Iterator[float | None] | None = None
+        self._pieces: Iterator[float | None] | None = None  # of the fit
+        self._tuning: Tuning | None = None
         self._waited_seconds = 0.0  # since the engine was last wanted
-        if loaded.config.idle_learning and _is_makeshift(loaded) and loaded.config.verify == "coupled":
+        self._look: Callable[[float], bool] = lambda seconds: False
+        self._was_wanted = False
+        is_on = loaded.config.idle_learning and loaded.config.verify == "coupled"
+        if is_on and _is_makeshift(loaded):
             self._config = fitted_config(loaded)
             self._spec = DSparkSpec.read(self._config, loaded.target.spec)
             self._pieces = self._fit()
             if not any(drafter.taps for drafter in loaded.drafters):  # else it takes the bundled one's room
                 loaded = replace(loaded, reserved=[self._spec.stack.cache_shape(Format.BF16)])
         self.engine = loaded.engine(cache_share)
+        if is_on and not self._pieces:
+            self._begin_tuning()
 
     @property
     def is_done(self) -> bool:
-        return self._pieces is None
+        """Until more replies have been served."""
+        return not (self._pieces or (self._tuning and self._tuning.is_due))
 
     def work(self, is_wanted: Callable[[float], bool]) -> bool:
         """Until the engine is wanted, which it returns, or all is done. `is_wanted` may wait for so many seconds."""
-        pause = _QUIET_SECONDS
+        self._look = is_wanted
+        self._was_wanted = False
         self._waited_seconds = 0
-        while self._pieces:
-            if is_wanted(pause):
+        pause = _QUIET_SECONDS
+        while not self.is_done:
+            if self._is_wanted(pause):
                 return True
             self._waited_seconds += pause
-            try:
-                pause = next(self._pieces) or 0
-            except StopIteration:
-                self._pieces = None
-            except RankError:
-                raise
-            except Exception as error:  # the engine's own state is untouched, and serving goes on
-                self._pieces = None
-                is_expected = isinstance(error, ForedraftError | OSError | SafetensorError)
-                _log.warning(
-                    "no drafter was fitted, and the next start tries again: %s", error, exc_info=not is_expected
-                )
+            pause = self._advance_fit(self._pieces) if self._pieces else self._advance_tuning()
         trim_heap()
-        return False
+        return self._was_wanted
+
+    def _is_wanted(self, seconds: float = 0) -> bool:
+        """A look may take a message from the inbox, so its answer is remembered."""
+        self._was_wanted = self._was_wanted or self._look(seconds)
+        return self._was_wanted
+
+    def _advance_fit(self, pieces: Iterator[float | None]) -> float:
+        with _surviving("no drafter was fitted, and the next start tries again"), suppress(StopIteration):
+            return next(pieces) or 0
+        self._pieces = None
+        with _surviving(_TUNING_ENDS):
+            self._begin_tuning()
+        return 0
+
+    def _begin_tuning(self) -> None:
+        self._tuning = Tuning.of(self.engine, self._tell, self._is_wanted)
+        if self._tuning and self._loaded.config.keep_learned:
+            self._tuning.keep()
+
+    def _advance_tuning(self) -> float:
+        assert self._tuning is not None
+        with _surviving(_TUNING_ENDS):
+            self._tuning.advance()
+            return 0
+        self._tuning.stop()
+        self._tuning = None
+        return 0
 
     def _fit(self) -> Iterator[float | None]:
         """After each piece it yields the seconds to wait, if any."""
@@ -91,7 +120,7 @@ class IdleWork:
         was_passed_over = shelf.has_fitted and not self._loads(shelf)
         yield None
         with (shelf.create() / "fitting.lock").open("w") as lock:
-            while not _took(lock.fileno()):
+            while not took(lock.fileno()):
                 yield _SECONDS_BETWEEN_LOOKS
             if was_passed_over:
                 shutil.rmtree(shelf.fitted)
@@ -127,6 +156,10 @@ class IdleWork:
             yield
         require_fitting_memory(self._spec)  # the KV cache may have grown meanwhile
         fitted = yield from fit(self._loaded, self._spec, reading)
+        self._tell("fitting a drafter while idle: the last steps")
+        trim_heap()
+        polishing = polish(self._loaded, self._spec, fitted, reading, states, self._rows_at_once(), self._is_wanted)
+        fitted = (yield from within(_MOST_POLISHING_SECONDS, polishing)) or fitted
         folder.mkdir(exist_ok=True)
         yield from save_drafter(folder, fitted.checkpoint(), self._config.fields, Format.INT8)
 
@@ -175,9 +208,13 @@ def _is_makeshift(loaded: Loaded) -> bool:
     return bool(selected and selected.origin is Origin.LOOKUP)
 
 
-def _took(lock: int) -> bool:
+@contextmanager
+def _surviving(outcome: str) -> Iterator[None]:
+    """Idle work leaves the engine's own state untouched, so serving goes on after its failure."""
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        yield
+    except RankError:
+        raise
+    except Exception as error:
+        is_expected = isinstance(error, ForedraftError | OSError | SafetensorError)
+        _log.warning("%s: %s", outcome, error, exc_info=not is_expected)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 @dataclass
 class IdleOptions(CachingOptions):
     idle_learning: Annotated[
-        bool, Option(envvar="FOREDRAFT_IDLE_LEARNING", help="Fit a drafter while idle, if --drafter auto finds none.")
+        bool,
+        Option(envvar="FOREDRAFT_IDLE_LEARNING", help="While idle, fit a drafter and let it learn from the replies."),
     ] = True
 
 

@@ -23,7 +23,7 @@ from foredraft.engine.limits import Limits
 from foredraft.engine.reply import NO_EXTRAS, Extras, Reply
 from foredraft.engine.request_memory import RequestMemory
 from foredraft.engine.scheduler import Scheduler
-from foredraft.engine.step import Outcome, Part, Rows, Schedule, TargetPass, lay_out, select
+from foredraft.engine.step import Outcome, Part, Rows, Schedule, TargetPass, Witness, lay_out, select
 from foredraft.engine.stopwatch import Stopwatch
 from foredraft.engine.text import ReplyText
 from foredraft.ops.protocol import Floats
@@ -50,6 +50,7 @@ class Engine:
         self.cache = target.new_cache(limits.num_pages, limits.max_num_seqs, limits.num_frames(target.cache_shape))
         self.drafters = drafters
         self.drafting = self._new_drafting(drafters)
+        self.witness: Witness | None = None
         self.stopwatch = Stopwatch()
         self._memory = RequestMemory(self.cache, self.drafting, limits)
         self.scheduler = Scheduler(
@@ -68,6 +69,19 @@ class Engine:
         self._memory.begin_with(drafting)
         self.drafters = drafters
         self.drafting = drafting
+
+    def swap_weights(self, index: int, drafter: Drafter) -> None:
+        """Between two steps, for a drafter with the taps and the cache of the one at that index. No reply changes.
+
+        Nothing is read again: the entries that the old weights left can only make a guess a little worse.
+        """
+        follower = self.drafting.followers[index]
+        follower.drafter = drafter
+        follower.cache.replay = self.target.ops.replay()  # a recording would keep the old weights alive
+        self.drafters = [each.drafter for each in self.drafting.followers]
+
+    def learning_salt_of(self, request_id: int) -> bytes:
+        return self._replies[request_id].request.learning_salt
 
     def _new_drafting(self, drafters: Sequence[Drafter]) -> Drafting:
         limits = self.limits
@@ -139,6 +153,8 @@ class Engine:
         if self._replies.pop(reply.request.id, None):
             with suppress(RankError):  # nothing is left to free, and the next step says so
                 self.scheduler.remove(reply.request)
+            if self.witness:
+                self.witness.release(reply)
 
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that it finished."""
@@ -204,6 +220,8 @@ class Engine:
         self, schedule: Schedule, proposal: Proposal, target_pass: TargetPass, outcomes: Sequence[Outcome]
     ) -> None:
         """Every kind of state takes in the accepted paths: the target's cache, the drafters, the planner, the pages."""
+        if self.witness:
+            self.witness.see(target_pass, outcomes, self.drafting.taps(schedule.parts))
         self.cache.commit(target_pass.batch.spans, [outcome.path for outcome in outcomes])
         self.stopwatch.lap("python")
         pass_seconds = self.drafting.clock() - proposal.made_at

@@ -17,6 +17,7 @@ from foredraft.core.config import EngineConfig
 from foredraft.core.cores import usable_cores
 from foredraft.core.errors import CheckpointError, InsufficientMemoryError, OptionError
 from foredraft.core.memory import trim_heap
+from foredraft.drafters.dflash.drafter import DFlashDrafter
 from foredraft.drafters.layout import Layout
 from foredraft.drafters.protocol import Drafter, Learner
 from foredraft.drafters.selection import PASSED_OVER, Origin, Selected, select_drafters
@@ -144,7 +145,8 @@ def load(config: EngineConfig) -> Loaded:
 
 def _keep_learned(loaded: Loaded) -> None:
     learners = [drafter for drafter in loaded.drafters if isinstance(drafter, Learner)]
-    if not learners:
+    learns_while_idle = loaded.config.idle_learning and any(isinstance(each, DFlashDrafter) for each in loaded.drafters)
+    if not (learners or learns_while_idle):
         loaded.target.group.close()
         raise OptionError("keep_learned (--keep-learned) needs a drafter that learns; add --drafter table")
     for learner in learners:

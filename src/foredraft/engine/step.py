@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -54,6 +55,16 @@ class TargetPass:
 class Outcome:
     rows: Rows
     path: list[int]  # the rows of its span that its tokens follow from, which are to be committed
+
+
+class Witness(Protocol):
+    """It may look at the states that serving computes anyway, and changes nothing."""
+
+    def see(self, target_pass: TargetPass, outcomes: Sequence[Outcome], taps: Sequence[int]) -> None:
+        """`taps` are those of the pass's features."""
+
+    def release(self, reply: Reply) -> None:
+        """Its request has left, finished or not."""
 
 
 def lay_out(parts: Sequence[Part], drafts: Mapping[int, Draft]) -> tuple[list[Rows], list[int]]:

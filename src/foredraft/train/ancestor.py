@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
+from foredraft.adapt.descent.bases import read_bases
 from foredraft.adapt.descent.parameters import MASK
 from foredraft.adapt.descent.recipe import Recipe
+from foredraft.adapt.pieces import finished
 from foredraft.checkpoints.weights import require_memory
 from foredraft.core.errors import OptionError
-from foredraft.drafters.dflash.drafter import read_mask
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import DFlash2Drafter
 from foredraft.drafters.layout import INTERLEAVED
 from foredraft.drafters.selection import Selected
-from foredraft.drafters.vocabulary import EMBEDDING, draft_token_ids, open_weights
+from foredraft.drafters.vocabulary import EMBEDDING, open_weights
 from foredraft.engine.loading import Loaded
 from foredraft.ops.formats import Format
 from foredraft.target.spec import HEAD
@@ -46,19 +46,8 @@ class Ancestor:
         weights, shapes = open_weights(features.checkpoint, spec, DFlash2Drafter.RENAMED)
         require_memory(features.checkpoint.name, shapes, Format.FP32, target.ops.device)
         weights.check_finite(shapes)
-
-        def read(name: str) -> Tensor:
-            numbers = weights.numbers(name)
-            is_rotated = ".self_attn.q_" in name or ".self_attn.k_" in name
-            return stack.layout.in_split_halves(numbers) if is_rotated else numbers
-
-        tensors = {name: read(name) for name in (*spec.tensor_shapes(), EMBEDDING, HEAD) if name in weights}
-        if "target_hidden_size" in features.config.keys and not (EMBEDDING in tensors and HEAD in tensors):
+        if "target_hidden_size" in features.config.keys and not (EMBEDDING in weights and HEAD in weights):
             raise OptionError(f"--init names a drafter with a target_hidden_size, so it needs {EMBEDDING} and {HEAD}")
-        if (mask := read_mask(features.checkpoint, spec.stack.hidden_size)) is not None:
-            tensors[MASK] = mask
-        ids = draft_token_ids(features.checkpoint.name, spec, weights)
-        token_ids = torch.arange(spec.vocab_size) if ids is None else torch.from_numpy(ids)
-        return cls(
-            replace(Design.of(features.config, spec, target.spec), own_mask=mask is not None), tensors, token_ids
-        )
+        tensors, token_ids = finished(read_bases(weights, replace(spec, stack=stack)))
+        design = replace(Design.of(features.config, spec, target.spec), own_mask=MASK in tensors)
+        return cls(design, tensors, token_ids)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class TrainingOps(TorchOps):
         self._own = own if (device.type, dtype) == ("cpu", torch.float32) else None
 
     @classmethod
-    def fastest(cls, engine_ops: Ops, device: torch.device) -> "TrainingOps":
+    def fastest(cls, engine_ops: Ops, device: torch.device) -> Self:
         on_cpu = device.type == "cpu"
         has_bf16 = torch.cpu._is_avx512_bf16_supported() if on_cpu else torch.cuda.is_bf16_supported(False)
         return cls(engine_ops, device, torch.bfloat16 if has_bf16 else torch.float32, rounded=True)

@@ -28,22 +28,26 @@ def begin(
     token_ids: Tensor | None,
     *,
     is_fitted: bool = False,
+    measured: Sequence[Sample] = (),
 ) -> tuple[Start, dict[str, Tensor]]:
-    """`bases` and `token_ids` are those of the drafter to go on from, if there is one."""
+    """`bases` and `token_ids` are those of the drafter to go on from, if there is one.
+
+    The scales are those of the `measured` samples, or else of the first ones.
+    """
     ranked = tokens_by_frequency(samples, spec.vocab_size)
     token_ids = ranked[: spec.draft_vocab_size].sort().values if token_ids is None else token_ids
     is_candidate = torch.isin(ranked, token_ids)
     if is_fitted:  # the mask's embedding must stay as the layers learn with it
         is_candidate &= ranked != spec.mask_token
     common_ids = ranked[is_candidate][: recipe.num_common_tokens]
-    some = samples[:_SAMPLES_FOR_STATISTICS]
+    some = measured or samples[:_SAMPLES_FOR_STATISTICS]
     # Replies only: a sequence's first token has states that are orders of magnitude above the rest.
     states = torch.cat([sample.read_states(slice(sample.num_prompt_tokens, None)) for sample in some]).float()
     tokens = torch.cat([sample.tokens[sample.num_prompt_tokens :] for sample in some])
     embeddings = bases[EMBEDDING][tokens].float() if is_fitted else target.embedding.rows(tokens.tolist()).cpu()
     scales = _scales(spec, states, embeddings)
     scales["norm.weight"] *= target.stack.logit_scale  # it reads the target's head without that factor
-    values = _random_values(spec, len(common_ids))
+    values = _random_values(spec, len(common_ids), is_needed=not bases.keys() >= spec.tensor_shapes().keys())
     if is_fitted:  # it reads a head of its own
         scales["norm.weight"] = bases["norm.weight"].abs().median()
         size = embeddings.square().mean().sqrt()
@@ -74,11 +78,13 @@ def _scales(spec: DFlashSpec, states: Tensor, embeddings: Tensor) -> dict[str, T
     return scales
 
 
-def _random_values(spec: DFlashSpec, num_common_tokens: int) -> dict[str, Tensor]:
+def _random_values(spec: DFlashSpec, num_common_tokens: int, *, is_needed: bool) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     values = {}
 
     def matrix(*shape: int) -> Tensor:
+        if not is_needed:  # drawing takes longer than a request may wait
+            return torch.zeros(shape)
         return torch.randn(shape, generator=generator) * (0.5 / math.sqrt(shape[1]))
 
     for name, shape in spec.tensor_shapes().items():

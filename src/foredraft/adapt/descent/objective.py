@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,8 +36,21 @@ def add_gradients(parameters: Parameters, examples: Sequence[Example], recipe: R
         among = wanted.gather(1, guesses.candidates).float()
         outputs.append(guesses.scores)
         gradients.append((guesses.scores.detach().softmax(1) * among.sum(1, keepdim=True) - among) * weights[:, None])
-    torch.autograd.backward(outputs, gradients)
+    _Seed.apply(gradients, *outputs).backward()  # type: ignore[no-untyped-call]
     return -(chances.clamp(min=1e-9).log() * weights).sum()
+
+
+class _Seed(torch.autograd.Function):
+    """A loss whose gradients are given. Handing them to `backward` imports SymPy, which a request would wait for."""
+
+    @staticmethod
+    def forward(context: Any, gradients: list[Tensor], *outputs: Tensor) -> Tensor:
+        context.gradients = gradients
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *context.gradients
 
 
 def choose_columns(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foredraft.adapt.descent.arithmetic import TrainingOps
 from foredraft.adapt.descent.recipe import Recipe
+from foredraft.adapt.pieces import Pieces, finished
 
 _MOMENTUM = 0.9
 _VARIANCE_DECAY = 0.97
@@ -24,19 +25,25 @@ _WIDEST_EXACT_BASIS = 2048  # beyond it the first eigenvectors would take minute
 
 
 class Soap:
-    def __init__(self, parameters: dict[str, Tensor], recipe: Recipe, ops: TrainingOps) -> None:
+    def __init__(self, parameters: dict[str, Tensor], recipe: Recipe, ops: TrainingOps, widest: int = 0) -> None:
+        """With `widest`, no basis is wider, which bounds the time that a piece takes."""
         self.state: dict[str, Tensor] = {}
         self.num_steps = 0
         self._parameters = parameters
         self._recipe = recipe
         self._ops = ops
+        self._widest = widest
 
-    @torch.no_grad()
     def step(self, rate_share: float) -> None:
         """Apply the gradients at this share of the recipe's rates, and clear them."""
+        finished(self.step_in_pieces(rate_share))
+
+    @torch.no_grad()
+    def step_in_pieces(self, rate_share: float) -> Pieces[None]:
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
         self.num_steps += 1
         for key, values, gradient in self._blocks():
+            yield
             if values.ndim != 2 or ".own" in key:
                 rate = self._recipe.table_rate if ".own" in key else self._recipe.vector_rate
                 values.sub_(self._adam(key, gradient), alpha=rate_share * rate)
@@ -55,7 +62,8 @@ class Soap:
         """The feature projection is split by tap, and any wide matrix evenly: one basis would cost too much."""
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None, f"{name} took no part in the loss"
-            count = -(-parameter.shape[-1] // (len(parameter) if name == "fc.weight" else _WIDEST_BASIS))
+            widest = self._widest or (len(parameter) if name == "fc.weight" else _WIDEST_BASIS)
+            count = -(-parameter.shape[-1] // widest)
             for index, block in enumerate(
                 zip(parameter.chunk(count, -1), parameter.grad.chunk(count, -1), strict=True)
             ):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foredraft.adapt.descent.arithmetic import TrainingOps
 from foredraft.adapt.fitting import FUSION
+from foredraft.adapt.pieces import Pieces, finished
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.dflash2 import PREDECESSORS, SUCCESSORS
 from foredraft.drafters.dspark import MARKOV_IN, MARKOV_OUT
@@ -21,7 +22,9 @@ INPUT_TABLES, OUTPUT_TABLES = (MARKOV_IN, PREDECESSORS), (MARKOV_OUT, SUCCESSORS
 OWN_TABLES = (EMBEDDING, HEAD)
 MASK = "mask_embedding"
 
+_TABLES = (*INPUT_TABLES, *OUTPUT_TABLES)
 _TOKENS_AT_ONCE = 4096
+_ROWS_IN_A_PIECE = 2048
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,41 @@ class FrozenTable:
         self._factor = (1 / some.std(0).mean().clamp(min=1e-6)).to(ops.dtype)
 
     @classmethod
-    def of(cls, linear: Linear, count: int, ops: TrainingOps) -> "FrozenTable":
-        chunks = torch.arange(count).split(_TOKENS_AT_ONCE)
-        return cls(torch.cat([linear.rows(ids.tolist()).to(ops.dtype) for ids in chunks]), ops)
+    def of(cls, linear: Linear, ids: Tensor, ops: TrainingOps) -> Pieces["FrozenTable"]:
+        rows = torch.empty(len(ids), linear.rows([0]).shape[1], dtype=ops.dtype, device=ops.device)
+        for part, some in zip(rows.split(_ROWS_IN_A_PIECE), ids.split(_ROWS_IN_A_PIECE), strict=True):
+            part.copy_(linear.rows(some.tolist()))
+            yield
+        return cls(rows, ops, ids)
 
     def rows(self, ids: Tensor) -> Tensor:
         return self._rows.index_select(0, (ids if self._places is None else self._places[ids]).to(self._rows.device))
 
     def standardised(self, ids: Tensor) -> Tensor:
         return self.rows(ids).sub_(self._mean).mul_(self._factor)
+
+
+@dataclass(frozen=True)
+class Tables:
+    target_head: FrozenTable
+    head: FrozenTable
+    embedding: FrozenTable
+
+    @classmethod
+    def read(cls, target: Target, ops: TrainingOps, start: Start) -> Pieces["Tables"]:
+        bases = start.bases
+        all_ids = torch.arange(target.spec.vocab_size)
+        only_labels = HEAD in bases and EMBEDDING in bases
+        target_head = yield from FrozenTable.of(target.head, start.token_ids if only_labels else all_ids, ops)
+        head = FrozenTable(bases[HEAD], ops, start.token_ids) if HEAD in bases else target_head
+        yield
+        if EMBEDDING in bases:
+            embedding = FrozenTable(bases[EMBEDDING], ops)
+        elif target.embedding is target.head:
+            embedding = target_head
+        else:
+            embedding = yield from FrozenTable.of(target.embedding, all_ids, ops)
+        return cls(target_head, head, embedding)
 
 
 class Parameters:
@@ -64,7 +93,13 @@ class Parameters:
     """
 
     def __init__(
-        self, target: Target, spec: DFlashSpec, ops: TrainingOps, start: Start, values: dict[str, Tensor]
+        self,
+        target: Target,
+        spec: DFlashSpec,
+        ops: TrainingOps,
+        start: Start,
+        values: dict[str, Tensor],
+        tables: Tables | None = None,
     ) -> None:
         self.spec = spec
         self.ops = ops
@@ -80,42 +115,40 @@ class Parameters:
         self._common_places = places_of(start.common_ids, spec.vocab_size)
         self.draft_places = places_of(start.token_ids, spec.vocab_size)
 
-        self.target_head = FrozenTable.of(target.head, spec.vocab_size, ops)
+        tables = tables or finished(Tables.read(target, ops, start))
+        self.target_head = tables.target_head
         self.target_logits = partial(target.stack.logits, ops)
-        self.head = FrozenTable(start.bases[HEAD], ops, start.token_ids) if HEAD in start.bases else self.target_head
-        if EMBEDDING in start.bases:
-            self.embedding = FrozenTable(start.bases[EMBEDDING], ops)
-        else:
-            tied = target.embedding is target.head
-            self.embedding = self.target_head if tied else FrozenTable.of(target.embedding, spec.vocab_size, ops)
+        self.head = tables.head
+        self.embedding = tables.embedding
         self.mask = self._bases.get(MASK, self.embedding.rows(torch.tensor([spec.mask_token]))).float()
 
     def tensors(self, input_ids: Tensor, output_ids: Tensor) -> dict[str, Tensor]:
         """The tables by token have the rows of these ids only, and `fc` is for features times `feature_scales`."""
-        tensors = {}
-        for name in self.spec.tensor_shapes():
-            base = self._bases.get(name)
-            if name in INPUT_TABLES or name in OUTPUT_TABLES:
-                ids = input_ids if name in INPUT_TABLES else output_ids
-                tensor = self._table(name, ids)
-                base = None if base is None else base[self.draft_places[ids] if name == MARKOV_OUT else ids]
-            else:
-                tensor = self.values[name]
-            if name in self._scales:
-                tensor = tensor * self._scales[name]
-            tensors[name] = tensor if base is None else tensor + base
-        return tensors
+        names = self.spec.tensor_shapes()
+        return {name: self._tensor(name, input_ids if name in INPUT_TABLES else output_ids) for name in names}
 
     def rows(self, name: str, ids: Tensor) -> Tensor:
         """Of the embedding or the head. A fitted drafter's are guesses, so it learns those of the common tokens."""
         frozen = (self.embedding if name == EMBEDDING else self.head).rows(ids)
-        return frozen + self._own_rows(name, ids) * self._scales[name] if f"{name}.own" in self.values else frozen
+        if f"{name}.own" not in self.values:
+            return frozen
+        common = (self._common_places[ids] >= 0).nonzero()[:, 0]
+        change = self._own_rows(name, ids[common]) * self._scales[name]
+        return frozen.float().index_add_(0, common.to(self.ops.device), change)
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        return finished(self.checkpoint_in_pieces())
 
     @torch.no_grad()
-    def checkpoint(self) -> dict[str, Tensor]:
-        output_ids = self.start.token_ids if MARKOV_OUT in self.spec.tensor_shapes() else None
-        all_ids = torch.arange(self.spec.vocab_size)
-        tensors = self.tensors(all_ids, all_ids if output_ids is None else output_ids)
+    def checkpoint_in_pieces(self) -> Pieces[dict[str, Tensor]]:
+        tensors = {}
+        for name in self.spec.tensor_shapes():
+            ids = self.start.token_ids if name == MARKOV_OUT else torch.arange(self.spec.vocab_size)
+            parts = []
+            for some in ids.split(_ROWS_IN_A_PIECE) if name in _TABLES else [ids]:
+                parts.append(self._tensor(name, some))
+                yield
+            tensors[name] = torch.cat(parts)
         tensors[FUSION] = tensors[FUSION] * self.feature_scales
         own = {name: self.start.bases[name] for name in OWN_TABLES if name in self.start.bases}
         common = self.start.common_ids
@@ -123,7 +156,19 @@ class Parameters:
             if f"{name}.own" in self.values:
                 change = self._own_rows(name, common) * self._scales[name]
                 own[name] = own[name].index_add(0, places, change.to("cpu", own[name].dtype))
+                yield
         return {name: tensor.detach().cpu() for name, tensor in tensors.items()} | own
+
+    def _tensor(self, name: str, ids: Tensor) -> Tensor:
+        base = self._bases.get(name)
+        if name in _TABLES:
+            tensor = self._table(name, ids)
+            base = None if base is None else base[self.draft_places[ids] if name == MARKOV_OUT else ids]
+        else:
+            tensor = self.values[name]
+        if name in self._scales:
+            tensor = tensor * self._scales[name]
+        return tensor if base is None else tensor + base
 
     def _table(self, name: str, ids: Tensor) -> Tensor:
         embedded = (self.embedding if name in INPUT_TABLES else self.head).standardised(ids)

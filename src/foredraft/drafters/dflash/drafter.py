@@ -1,10 +1,11 @@
 """The DFlash proposer: one pass drafts for every running request."""
 
+import copy
 import itertools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ from foredraft.drafters.protocol import DraftQuery
 from foredraft.drafters.trees import Growth, grow
 from foredraft.drafters.vocabulary import DraftVocabulary, loading, open_weights
 from foredraft.layers.attention import Attention, PagedAttention
-from foredraft.layers.loader import Loader
+from foredraft.layers.loader import Loader, Source
+from foredraft.layers.precision import Precision
 from foredraft.ops.device import put, put_numbers
 from foredraft.sampling.sampler import Sampler
 from foredraft.target.decoder import Target
@@ -57,6 +59,7 @@ class DFlashDrafter:
 
     def __init__(self, checkpoint: Checkpoint, spec: DFlashSpec, target: Target, precision: str = "auto") -> None:
         weights, shapes = open_weights(checkpoint, spec, self.RENAMED)
+        self.checkpoint = checkpoint
         self.spec = spec
         self.taps = spec.taps
         self.max_depth = spec.trained_tokens
@@ -65,9 +68,19 @@ class DFlashDrafter:
             self._vocabulary = DraftVocabulary(checkpoint.name, spec, weights, target, load)
             self._context = DFlashContext(spec, load)
             self._load_method(load)
+        self.format = load.format
         self.cache_shape = spec.stack.cache_shape(load.format)
         own_mask = read_mask(checkpoint, spec.stack.hidden_size)
         self._own_mask = None if own_mask is None else own_mask.to(target.ops.device)
+
+    def with_layers(self, source: Source) -> Self:
+        """A drafter that shares this one's embedding and head, and can use its cache. `source` is in split halves."""
+        other = copy.copy(self)
+        other.spec = replace(self.spec, stack=replace(self.spec.stack, interleaved=False))
+        load = Loader(self._ops, source, Precision(self.format))
+        other._context = DFlashContext(other.spec, load)
+        other._load_method(load)
+        return other
 
     def observe(self, rows: Batch, features: Tensor | None, cache: ModelCache) -> None:
         assert features is not None, "a DFlash spec has at least one tap"

@@ -108,9 +108,12 @@ class EngineLoop:
     def _wait(self) -> None:
         """For a message. A task that is being prepared is as good as here, so no idle work begins beside one."""
         if not (self._idle.is_done or self._preparing):
-            if self._idle.work(self._handle_within):
+            drafter_name = self._idle.drafter_name
+            was_wanted = self._idle.work(self._handle_within)
+            if self._idle.drafter_name != drafter_name:
+                self._describe()
+            if was_wanted:
                 return
-            self._describe()
         self._handle(*self._inbox.get())
 
     def _handle_within(self, seconds: float) -> bool:
