@@ -39,6 +39,13 @@ inline void store_bytes(std::int8_t* target, Ints lanes);
 
 inline std::int32_t largest_lane(Ints lanes);
 
+// The four inputs of a step, in every lane.
+inline Bytes step_of(const InputGroup& input, Index step) {
+  std::int32_t four;
+  __builtin_memcpy(&four, input.values + 4 * step, sizeof four);
+  return (Bytes)(four + Ints{});
+}
+
 // Adds some steps of a group to the sums of each row and half of the panel.
 template <Dots Kind, int Rows>
 inline __attribute__((always_inline)) void add_dots(const GroupWeights& weights, const InputGroup* inputs, Index first,
@@ -47,9 +54,7 @@ inline __attribute__((always_inline)) void add_dots(const GroupWeights& weights,
   for (Index step = first; step < first + steps; ++step) {
 #pragma GCC unroll 4
     for (int row = 0; row < Rows; ++row) {
-      std::int32_t four;
-      __builtin_memcpy(&four, inputs[row].values + 4 * step, sizeof four);
-      const Bytes values = (Bytes)(four + Ints{});
+      const Bytes values = step_of(inputs[row], step);
       sums[row][0] = dot<Kind>(sums[row][0], weights[step][0], values);
       sums[row][1] = dot<Kind>(sums[row][1], weights[step][1], values);
     }

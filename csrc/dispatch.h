@@ -61,7 +61,7 @@ std::optional<KernelTable> table_for(const std::string& isa) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (isa == "avx512-bf16" && vnni && __builtin_cpu_supports("avx512bf16"))
-    return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded, kAvx512Bf16, kAvx512Bf16Attend);
+    return extended(kAvx512, kAvx512Winograd, kAvx512VnniRounded, kAvx512Bf16, kAvx512Bf16Attend);
   if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded);
   if (isa == "avx512" && avx512) return kAvx512;
 #ifndef FOREDRAFT_NO_AVX_VNNI

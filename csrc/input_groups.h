@@ -1,4 +1,4 @@
-// Rounds the inputs of a product on whole numbers. Every quantised format reads this one form.
+// Rounds the inputs of a product on whole numbers.
 #pragma once
 
 #include "bytes.h"
@@ -42,32 +42,33 @@ inline std::int32_t largest_bits(const float* source) {
   return largest_lane(most);
 }
 
-inline void quantise_group(const float* source, InputGroup& group) {
+inline void quantise_group(const float* source, float limit, InputGroup& group) {
   const std::int32_t most = largest_bits(source);
   float largest;
   __builtin_memcpy(&largest, &most, sizeof largest);
-  group.scale = largest / 127;
+  group.scale = largest / limit;
   if (most >= 0x7f800000) {  // the scale spoils the sum anyway, and a NaN's low bits could overflow `dot`
     group = {{}, group.scale, {}, {}};
     return;
   }
-  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  const float inverse = largest > 1e-30f ? limit / largest : 0;
   for (Index i = 0; i < kGroupSize; i += kLanes)  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
     store_bytes(group.values + i, (Ints)(load(source + i) * inverse + 12582912.0f));
   note_sums(group);
 }
 
 // A row's groups lie `stride` apart. With an order, stored column j takes the input that its entry j names, or zero.
-inline void quantise_row(const float* source, const std::int32_t* order, Index depth, InputGroup* group, Index stride) {
+inline void quantise_row(const float* source, const std::int32_t* order, Index depth, float limit, InputGroup* group,
+                         Index stride) {
   for (Index column = 0; column < depth; column += kGroupSize, group += stride) {
     if (!order && column + kGroupSize <= depth) {
-      quantise_group(source + column, *group);
+      quantise_group(source + column, limit, *group);
       continue;
     }
     float gathered[kGroupSize] = {};
     for (Index i = column; i < column + kGroupSize && i < depth; ++i)
       if (const Index input = order ? order[i] : i; input >= 0) gathered[i - column] = source[input];
-    quantise_group(gathered, *group);
+    quantise_group(gathered, limit, *group);
   }
 }
 

@@ -280,7 +280,7 @@ struct KernelTable {
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;
-extern const Multiply kAvxVnni, kAvx512Vnni, kAvx512Bf16, kNeonDotprod, kNeonI8mm;
+extern const Multiply kAvxVnni, kAvx512Vnni, kAvx512Winograd, kAvx512Bf16, kNeonDotprod, kNeonI8mm;
 extern const Attend kAvx512Bf16Attend;
 extern const RoundedProduct kAvxVnniRounded, kAvx512VnniRounded;
 

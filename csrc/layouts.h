@@ -10,7 +10,8 @@
 //   8 bits   a field for each step, of signed bytes
 //   4 bits   four fields, with steps 0 to 3 in their low nibbles and steps 4 to 7 in their high ones
 //   5 bits   one more field, with step s in bit s
-//   6 bits   two more fields, each with the top two bits of four steps, from the lowest bits up
+//   6 bits   six fields, with steps 0 to 5 in their low six bits. The top two bits of three fields make step 6 or 7,
+//            from its lowest bits up.
 #pragma once
 
 #include <cstdint>
@@ -114,6 +115,9 @@ struct Layout {
     default: return {8, Header::kBf16};
   }
 }
+
+// The magnitude to which the largest of a group's inputs is rounded. Q4_K's leave room in a byte for a code.
+[[gnu::always_inline]] constexpr int largest_input(Format format) { return format == Format::kQ4_K ? 120 : 127; }
 
 // What one column of this many weights takes in a panel.
 [[gnu::always_inline]] constexpr Index column_bytes(Format format, Index depth) {

@@ -24,10 +24,19 @@ constexpr Index kRowsBoundByMemory = 24;
 constexpr Index kStreams = kLanes < 16 ? 4 : 1;
 constexpr Index kStreamPrefetchBytes = 640;
 
+// They gain a sixth on Zen 3, and lose half on Zen 5.
+inline bool streams_pay() {
+#ifdef __AVX2__
+  return !__builtin_cpu_supports("avx512f");
+#else
+  return true;
+#endif
+}
+
 inline void prefetch_stream(const void* start, Index bytes) {
-  const auto ahead = reinterpret_cast<std::uintptr_t>(start) + (kStreams > 1 ? kStreamPrefetchBytes : kPrefetchBytes);
+  const auto ahead = reinterpret_cast<std::uintptr_t>(start) + kStreamPrefetchBytes;
   for (Index line = 0; line < bytes; line += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kStreams > 1 ? 3 : 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 3);
 }
 
 inline void write_columns(const LinearArgs& args, Index row, Index column, Vec values) {
@@ -81,7 +90,9 @@ struct Shares {
 
   Index first_panel(Index share) const { return args.num_panels * share / count; }
   Index size(Index share) const { return first_panel(share + 1) - first_panel(share); }
-  Index spacing(Index share) const { return Product::kHasLoneRow && rows == 1 ? size(share) / kStreams : 0; }
+  Index spacing(Index share) const {
+    return Product::kHasLoneRow && rows == 1 && streams_pay() ? size(share) / kStreams : 0;
+  }
   Index steps(Index share) const { return size(share) - spacing(share) * (kStreams - 1); }
 
   [[gnu::noinline]] void multiply(Index share, Index step, Index end) const {

@@ -81,7 +81,8 @@ struct Matrix {
             "only single matrices of one depth, without gates, can follow each other");
     rest = std::make_shared<const Matrix>(other);
     const auto data_of = [](const std::optional<Floats>& vector) { return vector ? vector->data() : nullptr; };
-    prepares_rest = is_quantised(format) && is_quantised(other.format) && data_of(norm) == data_of(other.norm) &&
+    prepares_rest = is_quantised(format) && is_quantised(other.format) &&
+                    largest_input(format) == largest_input(other.format) && data_of(norm) == data_of(other.norm) &&
                     epsilon == other.epsilon && (order && other.order ? *order == *other.order : order == other.order);
   }
 };

@@ -54,10 +54,11 @@ Grid grid_of(const Layout& layout, const Stored& header, Index part) {
 int whole_number(const Layout& layout, const Stored& codes, Index index) {
   const Index step = index / 4;
   const auto byte = [&](Index field) { return codes.field(4 * field, 4)[index % 4]; };
+  const auto tops = [&](Index first) { return byte(first) >> 6 | byte(first + 1) >> 6 << 2 | byte(first + 2) >> 6 << 4; };
   if (layout.bits == 8) return std::int8_t(byte(step));
   int code = byte(step % 4) >> step / 4 * 4 & 15;
   if (layout.bits == 5) code |= (byte(4) >> step & 1) << 4;
-  if (layout.bits == 6) code |= (byte(4 + step / 4) >> step % 4 * 2 & 3) << 4;
+  if (layout.bits == 6) code = step < 6 ? byte(step) & 63 : tops(3 * (step - 6));
   if (layout.levels == Levels::kEven) return code - layout.centre();
   return (layout.levels == Levels::kIq4 ? kIq4Levels : kMxfp4Levels)[code];
 }

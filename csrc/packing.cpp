@@ -73,9 +73,16 @@ void write_codes(const Byte* block, const Byte* later, unsigned group, Target& t
     const unsigned first = group * kGroupSize + 4 * (is_wide(F) ? step % 4 : step);
     const std::uint32_t low = read_step(source.low, is_wide(F) && step >= 4 ? later : block, first) ^ source.flip;
     if constexpr (bits == 8) fields[step] = low;
-    if constexpr (bits < 8) fields[step % 4] |= low << step / 4 * 4;
+    if constexpr (bits < 6) fields[step % 4] |= low << step / 4 * 4;
     if constexpr (bits == 5) fields[4] |= read_step(source.high, block, first) << step;
-    if constexpr (bits == 6) fields[4 + step / 4] |= read_step(source.high, block, first) << step % 4 * 2;
+    if constexpr (bits == 6) {
+      const std::uint32_t codes = low | read_step(source.high, block, first) << 4;
+      if (step < 6) {
+        fields[step] = codes;
+        continue;
+      }
+      for (unsigned part = 0; part < 3; ++part) fields[3 * (step - 6) + part] |= codes << (6 - 2 * part) & 0xc0c0c0c0;
+    }
   }
   for (int field = 0; field < bits; ++field) target.write(4 * field, fields + field, 4);
   target.skip(4 * bits);

@@ -25,6 +25,12 @@ inline Bytes table_of(const std::int8_t (&levels)[16]) {
   return table;
 }
 
+inline __attribute__((always_inline)) Bits six_bit_codes(const char* codes, int step, int half) {
+  if (step < 6) return load_field(codes, step, half) & 0x3f3f3f3fu;
+  const auto top = [&](int part) { return load_field(codes, 3 * (step - 6) + part, half) >> (6 - 2 * part); };
+  return (top(0) & 0x03030303u) | (top(1) & 0x0c0c0c0cu) | (top(2) & 0x30303030u);
+}
+
 // Each weight's whole number, plus `Raise`.
 template <Format F, int Raise>
 inline __attribute__((always_inline)) void unpack_codes(const char* codes, GroupWeights& weights) {
@@ -35,11 +41,10 @@ inline __attribute__((always_inline)) void unpack_codes(const char* codes, Group
   for (int step = 0; step < kGroupSteps; ++step) {
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
-      Bits bits = layout.bits == 8 ? load_field(codes, step, half)
-                                   : load_field(codes, step % 4, half) >> (step / 4 * 4) & 0x0f0f0f0fu;
+      Bits bits = layout.bits == 8   ? load_field(codes, step, half)
+                  : layout.bits == 6 ? six_bit_codes(codes, step, half)
+                                     : load_field(codes, step % 4, half) >> (step / 4 * 4) & 0x0f0f0f0fu;
       if constexpr (layout.bits == 5) bits |= shifted_left(load_field(codes, 4, half), 4 - step) & 0x10101010u;
-      if constexpr (layout.bits == 6)
-        bits |= shifted_left(load_field(codes, 4 + step / 4, half), 4 - step % 4 * 2) & 0x30303030u;
       if constexpr (layout.levels == Levels::kEven) {
         weights[step][half] = (Bytes)((Unsigned)bits + shift);
       } else {
@@ -98,6 +103,24 @@ inline __attribute__((always_inline)) Scales unpack_scales(const char* header, I
   }
   return found;
 }
+
+// Those of every group in a block.
+struct SixBitSteps {
+  static constexpr Index kGroups = layout_of(Format::kQ4_K).groups;
+  Vec scales[kGroups][2], minima[kGroups][2];
+
+  inline __attribute__((always_inline)) void unpack(const char* header) {
+#pragma GCC unroll 16
+    for (Index index = 0; index < 2 * kGroups; ++index) {
+      const Index group = index % kGroups, half = index / kGroups;
+      const Scales own = unpack_scales<Format::kQ4_K>(header, group, half);
+      scales[group][half] = own.scales[0];
+      minima[group][half] = own.minima[0];
+    }
+  }
+
+  Scales of(Index group, int half) const { return {{scales[group][half]}, {minima[group][half]}}; }
+};
 
 }  // namespace
 }  // namespace foredraft

@@ -37,7 +37,7 @@ def test_a_format_is_multiplied_as_it_is_and_no_row_depends_on_another(format):
     for depth in (16, 600):
         weights, inputs = [weight_in(format, torch.randn(rows, depth)) for rows in (5, 130)], torch.randn(71, depth)
         numbers = Weight.joined(weights).floats()
-        expected = (rounded_inputs(inputs) if format.rounds_inputs else inputs) @ numbers.T
+        expected = (rounded_inputs(inputs, format) if format.rounds_inputs else inputs) @ numbers.T
         for isa in supported_instruction_sets():
             linear = CpuOps(1, isa).pack(weights)
             assert torch.equal(linear.rows(range(135)), numbers), isa
@@ -57,6 +57,7 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(format):
     for isa in supported_instruction_sets():
         linear = CpuOps(1, isa).pack([weight])
         assert_near(linear(signs), signs @ weight.floats().T)
+        assert torch.equal(linear(signs.repeat(8, 1)), linear(signs).repeat(8, 1))
         assert linear(signs.index_fill(1, torch.tensor(40), torch.nan)).isnan().all()
 
 

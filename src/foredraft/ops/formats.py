@@ -189,12 +189,13 @@ def rounded_to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
     return values.flatten(-2), scales.flatten(-2)
 
 
-def rounded_inputs(inputs: Tensor) -> Tensor:
-    """What a product on integers reads: each group as 255 even steps."""
+def rounded_inputs(inputs: Tensor, format: Format) -> Tensor:
+    """What a product on integers reads: each group as 255 even steps, or for Q4_K as 241."""
+    limit = 120 if format is Format.Q4_K else 127
     groups = _in_groups(inputs)
     largest = groups.abs().amax(-1, keepdim=True)
-    inverse = torch.where(largest > 1e-30, torch.full_like(largest, 127) / largest, 0)
-    return ((groups * inverse).round() * (largest / 127)).flatten(-2)[..., : inputs.shape[-1]]
+    inverse = torch.where(largest > 1e-30, torch.full_like(largest, limit) / largest, 0)
+    return ((groups * inverse).round() * (largest / limit)).flatten(-2)[..., : inputs.shape[-1]]
 
 
 def _in_groups(rows: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ def _multiply(inputs: Tensor, weight: Weight) -> Tensor:
         inputs = in_stored_order(inputs, weight.order)
         weight = replace(weight, depth=weight.stored_depth, order=None)
     if weight.format.rounds_inputs:
-        inputs = rounded_inputs(inputs)
+        inputs = rounded_inputs(inputs, weight.format)
     step = max(1, (_WIDENED_ELEMENTS if on_host else _WIDENED_ELEMENTS_ON_A_GPU) // weight.depth)
     starts = range(0, weight.num_rows, step)
     blocks = [weight] if len(starts) == 1 else (weight.rows(slice(start, start + step)) for start in starts)
