@@ -41,6 +41,7 @@ def workloads(config: EngineConfig, num_tokens: int) -> dict[str, Callable[[], i
         return max_tokens
 
     return {
+        "settle": lambda: reply([0], num_tokens // 2, False),
         "plain": lambda: reply(question, num_tokens, False),
         "drafted": lambda: reply(question, 2 * num_tokens, True),
         "prefill": lambda: reply((question * PREFILL_TOKENS)[:PREFILL_TOKENS], 1, False) * PREFILL_TOKENS,
@@ -91,10 +92,13 @@ def suspended_neighbour(work: Callable[[Any, EngineConfig], None], config: Engin
         process.kill()
 
 
-def rates(work: Callable[[], int | None], neighbours: Sequence[Neighbour]) -> tuple[float, float]:
-    """Ours, and the sum of theirs."""
+def rates(
+    work: Callable[[], int | None], neighbours: Sequence[Neighbour], settle: Callable[[], object] = lambda: None
+) -> tuple[float, float]:
+    """Ours, and the sum of theirs. In `settle` the engine forgets its last neighbours, who would flatter the ratio."""
     for neighbour in neighbours:
         neighbour.process.resume()
+    settle()
     before = sum(neighbour.progress.value for neighbour in neighbours)
     started = time.perf_counter()
     ours = work() or 0
@@ -129,9 +133,9 @@ def main() -> int:
         for _ in range(arguments.rounds):
             usual = {name: rates(lambda: time.sleep(SECONDS_ALONE), each)[1] for name, each in companies.items()}
             for kind in arguments.work:
-                alone, _ = rates(works[kind], [])
+                alone, _ = rates(works[kind], [], works["settle"])
                 for name, neighbours in companies.items():
-                    ours, theirs = rates(works[kind], neighbours)
+                    ours, theirs = rates(works[kind], neighbours, works["settle"])
                     samples[name, kind].append((alone, ours / alone, theirs / usual[name]))
 
     print(f"{processor_name()}, {psutil.cpu_count()} cores")
