@@ -1,7 +1,5 @@
 """Speculative decoding for LLMs, with exactly the target's output."""
 
-import os
-import platform
 from typing import TYPE_CHECKING
 
 from foredraft.core.errors import ForedraftError
@@ -12,11 +10,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "Completion", "Delta", "Failure", "ForedraftError", "Query", "SamplingParams"]
-
-# On x86 a waiting OpenMP thread spins for 10 ms, on a core that the thread it waits for may need. This makes it 0.1 ms,
-# if PyTorch has not been imported yet.
-if platform.machine() == "x86_64" and "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def __getattr__(name: str) -> object:

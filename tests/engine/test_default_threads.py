@@ -1,11 +1,6 @@
-import os
-import platform
-import runpy
-
 import pytest
 import torch
 
-import foredraft
 from foredraft.engine import loading
 
 
@@ -21,13 +16,3 @@ def test_pytorchs_count_is_cut_to_the_usable_cores_unless_it_was_chosen(monkeypa
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(loading, "usable_cores", lambda: usable)
     assert loading._default_threads.__wrapped__() == expected
-
-
-@pytest.mark.parametrize(
-    ("chosen", "expected"), [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)]
-)
-def test_openmp_spins_briefly_unless_the_user_has_chosen(monkeypatch, chosen, expected):
-    monkeypatch.setattr(os, "environ", dict(chosen))
-    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    runpy.run_path(foredraft.__file__)
-    assert os.environ.get("GOMP_SPINCOUNT") == expected
