@@ -9,7 +9,7 @@ import json
 import random
 import time
 
-from foredraft.bench.results import processor_name
+from foredraft.core.processor import processor_name
 from tests.support.servers import Server, serving
 
 THINGS = ["order", "invoice", "parcel", "refund", "coupon", "ticket", "account", "address", "payment", "review"]

@@ -19,9 +19,9 @@ import torch
 from benchmarks import random_models
 from foredraft import SamplingParams
 from foredraft.bench.bandwidth import readers, step_bytes
-from foredraft.bench.results import processor_name
 from foredraft.core.batch import Batch, Span, chain_parents, pages_for
 from foredraft.core.config import EngineConfig
+from foredraft.core.processor import processor_name
 from foredraft.engine.loading import load
 from foredraft.target.decoder import Target
 

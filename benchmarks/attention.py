@@ -14,11 +14,11 @@ import timeit
 import torch
 
 from foredraft.bench.bandwidth import measure_bandwidth
-from foredraft.bench.results import processor_name
 from foredraft.cache.kv import KVCache
 from foredraft.cache.shapes import CacheShape, Pages
 from foredraft.cache.window import USUAL_STEP_ROWS
 from foredraft.core.batch import Batch, Span, chain_parents, pages_for
+from foredraft.core.processor import processor_name
 from foredraft.ops.cpu import CpuOps
 from foredraft.ops.weight import Weight
 

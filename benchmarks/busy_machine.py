@@ -119,7 +119,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=48, help="of a plain reply; a drafted one has twice as many")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    from foredraft.bench.results import processor_name
+    from foredraft.core.processor import processor_name
 
     config = EngineConfig(arguments.model, weights=arguments.weights, threads=arguments.threads)
     works = workloads(config, arguments.tokens)

@@ -27,9 +27,9 @@ from foredraft.bench import BUILT_IN
 from foredraft.bench.bandwidth import measure_bandwidth, step_bytes
 from foredraft.bench.peer import Endpoint, PeerError
 from foredraft.bench.prompt_sets import prompt_sets
-from foredraft.bench.results import processor_name
 from foredraft.cli import run
 from foredraft.core.config import EngineConfig, flag
+from foredraft.core.processor import processor_name
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
 

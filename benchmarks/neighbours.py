@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from benchmarks.loads import COMPLETIONS, HEADERS, HOST, LOADS, VISION_LOADS, Neighbour
-from foredraft.bench.results import processor_name
+from foredraft.core.processor import processor_name
 from foredraft.server.embedded import ANNOUNCEMENT
 
 BAR = 10

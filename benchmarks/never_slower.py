@@ -17,8 +17,8 @@ from benchmarks.llama_cpp import built_in_text
 from foredraft import SamplingParams
 from foredraft.bench.prompt_sets import prompt_sets
 from foredraft.bench.race import Race
-from foredraft.bench.results import processor_name
 from foredraft.core.config import EngineConfig
+from foredraft.core.processor import processor_name
 from foredraft.drafters.selection import BUNDLED_FOLDER
 from foredraft.engine.loading import load
 from foredraft.prompts import Prompt

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from foredraft import SamplingParams
 from foredraft.bench.prompt_sets import prompt_sets
-from foredraft.bench.results import processor_name
 from foredraft.core.config import EngineConfig
+from foredraft.core.processor import processor_name
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load_target
 from foredraft.engine.prompts import EncodedPrompt, encode_prompts

@@ -16,7 +16,7 @@ import psutil
 
 from foredraft import LLM, SamplingParams
 from foredraft.bench.prompt_sets import prompt_sets
-from foredraft.bench.results import processor_name
+from foredraft.core.processor import processor_name
 from tests.support.browser import ask, chromium, unlocked_page
 from tests.support.servers import Server, serving
 

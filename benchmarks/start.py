@@ -96,6 +96,6 @@ if __name__ == "__main__":
         time_model(options.model, flags, options.turns)
     else:
         time_commands(options.turns)
-    from foredraft.bench.results import processor_name
+    from foredraft.core.processor import processor_name
 
     print(processor_name())

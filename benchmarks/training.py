@@ -24,9 +24,9 @@ from foredraft.adapt.descent.parameters import Parameters, Start
 from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.descent.student import guess
 from foredraft.adapt.samples import SampleStore, load_group, load_groups, read_note
-from foredraft.bench.results import processor_name
 from foredraft.core.config import PRECISION_CHOICES, EngineConfig
 from foredraft.core.memory import keep_heap
+from foredraft.core.processor import processor_name
 from foredraft.engine.loading import load_target
 from foredraft.engine.prompts import encode_prompts
 from foredraft.ops.device import HOST

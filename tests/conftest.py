@@ -61,10 +61,11 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def forgotten_drafters(own_cache):
-    """Tests share their models, and `--drafter auto` would find what an earlier one has trained."""
-    folder = os.path.join(os.environ["FOREDRAFT_CACHE"], "drafters")
+    """Tests share their models. `--drafter auto` and the planner would find what an earlier one has learned."""
+    folders = [os.path.join(os.environ["FOREDRAFT_CACHE"], kind) for kind in ("drafters", "plans")]
     yield
-    shutil.rmtree(folder, ignore_errors=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -191,7 +191,7 @@ def test_weights_that_change_during_a_load_are_not_kept(model, monkeypatch):
 def test_another_version_of_ours_packs_anew(model, read, monkeypatch):
     logits(model)
     gc.collect()
-    monkeypatch.setattr(packed_cache, "_code_hash", lambda: "another")
+    monkeypatch.setattr(packed_cache, "code_hash", lambda: "another")
     read.clear()
     logits(model)
     assert (bool(read), len(copies())) == (True, 1)

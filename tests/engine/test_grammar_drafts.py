@@ -1,6 +1,7 @@
 """Drafts under a grammar."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from llguidance import LLMatcher
@@ -62,7 +63,8 @@ def test_forced_tokens_take_no_steps_of_their_own(loaded, guide_of, temperature)
     replies = []
     for engine in engine_with(loaded), engine_with(loaded, NgramDrafter(), "auto"):
         if planner := engine.drafting.planner:
-            planner.costs.record = lambda load, seconds: None  # the machine's load must not decide
+            planner.costs.slowness = 1
+            planner.costs.record = Mock()  # the machine's load must not decide
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=200)
         replies.append(engine.submit([5, 6], params, extras=Extras(guide=guide_of(grammar))))
         drain(engine)

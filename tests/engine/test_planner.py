@@ -2,59 +2,35 @@
 
 import itertools
 import random
+from statistics import mean
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.core.batch import CONTEXT, Draft, chain_parents
 from foredraft.engine.planning.candidates import merge, to_draft
-from foredraft.engine.planning.costs import Load, PassCosts
-from foredraft.engine.planning.effort import Effort
-from foredraft.engine.planning.planner import Bid, Planner
+from foredraft.engine.planning.costs import DENSE, Build, Load, PassCosts
+from foredraft.engine.planning.planner import Bid, Planner, Times
+from foredraft.engine.planning.source import Source
 from foredraft.engine.planning.trust import Trust
+from tests.support.machines import Machine, cpu, crowd
 from tests.support.strategies import path_to, tree_parents
 from tests.support.tiers import quick_only
 from tests.support.work import fuzzing
 
 
-def cpu(rows):
-    """Seconds: bound by memory up to 12 rows, and then by arithmetic."""
-    return 0.018 + 0.0002 * rows + 0.0012 * max(0, rows - 12)
+def quantised(rows):
+    """Each row costs, and each tile of 12 unpacks the weights again."""
+    return 0.009 + 0.001 * rows + 0.0015 * ((rows - 1) // 12)
 
 
-class Machine:
-    """The target's tokens are all 0. A drafter claims `claim` for each token, and is right with probability `skill`."""
-
-    def __init__(self, pass_seconds=cpu, draft_seconds=0.002):
-        self.planner, self.random = Planner([7]), random.Random(0)
-        self.pass_seconds, self.draft_seconds = pass_seconds, draft_seconds
-
-    def run(self, steps, requests=1, skill=0.7, claim=0.7):
-        """The speed beside plain decoding's, the share of steps with a drafter pass, and the mean draft's size."""
-        tokens = seconds = passes = nodes = 0
-        for _ in range(steps):
-            plan = self.planner.begin(Load(requests, 0, 0), requests)
-            (depth,) = plan.depths
-            guesses = [[int(self.random.random() > skill) for _ in range(depth)] for _ in range(requests)]
-            bids = [Bid([Draft(each, chain_parents(depth), chances=[claim] * depth)], 63, 0, 0) for each in guesses]
-            drafts = self.planner.select(plan, bids, 512 - requests)
-            gained = [[0] * (1 + draft.num_right([0] * 7)) for draft in drafts]
-            rows = sum(1 + len(draft.tokens) for draft in drafts)
-            drafting = self.draft_seconds * (1 + requests * depth / 8) if depth else 0
-            spent = self.pass_seconds(rows) * self.random.uniform(0.95, 1.05)
-            self.planner.learn(plan, gained, [(drafting, requests * bool(depth))], spent)
-            tokens, seconds = tokens + sum(map(len, gained)), seconds + spent + drafting
-            passes, nodes = passes + bool(depth), nodes + rows / requests - 1
-        return tokens / seconds * self.pass_seconds(requests) / requests, passes / steps, nodes / steps
+MOE = Build(experts=0.45, chosen_share=1 / 32)
 
 
-def best_fixed_chain(machine, requests, skill):
-    def speed(depth):
-        drafting = machine.draft_seconds * (1 + requests * depth / 8) if depth else 0
-        return sum(skill**i for i in range(depth + 1)) / (machine.pass_seconds(requests * (1 + depth)) + drafting)
-
-    return max(map(speed, range(8))) / speed(0)
+def moe(rows):
+    return 0.011 + 0.009 * 32 * (1 - (31 / 32) ** rows)
 
 
 @pytest.mark.parametrize("requests", [*quick_only([1, 8, 32], 1, 32), pytest.param(4, marks=pytest.mark.thorough)])
@@ -64,7 +40,7 @@ def test_it_comes_near_the_best_fixed_chain_on_any_machine(pass_seconds, request
     machine = Machine(pass_seconds)
     machine.run(100, requests, skill, claim)
     speed, _, _ = machine.run(400 if requests > 4 else 1000, requests, skill, claim)
-    assert speed > max(0.95, 0.88 * best_fixed_chain(machine, requests, skill))
+    assert speed > max(0.95, 0.88 * machine.best_fixed_chain(requests, skill))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -75,15 +51,18 @@ def test_a_weak_drafter_is_not_paid_for_where_one_row_alone_is_faster(seed):
     assert machine.run(600, skill=0.15, claim=0.2)[0] > 0.95
 
 
-@pytest.mark.parametrize(("requests", "prefill_rows", "depth"), [(1, 500, 7), (16, 20, 7), (16, 496, 0)])
-def test_a_crowd_does_not_draft_beside_a_long_prefill(requests, prefill_rows, depth):
-    assert Planner([7]).begin(Load(requests + prefill_rows, 0, 0), requests).depths == [depth]
+@pytest.mark.parametrize(("requests", "prefill_rows", "drafts"), [(1, 500, True), (16, 20, True), (16, 496, False)])
+def test_a_crowd_does_not_draft_beside_a_long_prefill(requests, prefill_rows, drafts):
+    planner = Planner([Source(7)], Build(row=0.005))
+    assert any(planner.begin(crowd(requests, prefill_rows, others_wait=True)).depths) == drafts
 
 
 def test_it_stops_drafting_under_load_and_comes_back():
     machine = Machine()
+    machine.run(5)
     assert machine.run(100)[1] == 1
     assert machine.run(300, requests=64)[1] < 0.15
+    machine.run(1)
     assert machine.run(20)[1] == 1
 
 
@@ -117,13 +96,12 @@ def test_the_unit_of_cost_does_not_wander_in_a_long_noisy_run():
 
 
 def test_a_drafter_that_pays_only_in_depth_comes_back():
-    effort, depths = Effort(15), []
-    for worth in [0] * 300 + [0.15] * 500:
-        if depth := effort.choose(rate=1):
-            effort.record(depth, [worth] * depth, 0.5 + 0.001 * depth, 1)
-        effort.end_step(1)
-        depths.append(depth)
-    assert (depths[200:300].count(0) > 90, set(depths[-100:])) == (True, {15})
+    machine = Machine(lambda rows: 0.01 + 0.00001 * rows)
+    machine.drafting_seconds = lambda requests, depth: 0.012 + 0.00001 * depth if depth else 0
+    machine.run(200, skill=0, claim=0.9)
+    assert machine.run(100, skill=0, claim=0.9)[1] < 0.1
+    machine.run(1000, skill=0.9, claim=0.9)
+    assert machine.run(100, skill=0.9, claim=0.9)[2] > 6.5
 
 
 def test_agreement_and_disagreement_are_trusted_by_their_outcomes():
@@ -160,9 +138,9 @@ def test_a_merged_tree_has_every_path_once(sources):
 @fuzzing(50)
 @given(st.lists(st.tuples(drafts(), drafts(), st.integers(0, 9)), min_size=1, max_size=4), st.integers(0, 20))
 def test_the_chosen_nodes_are_the_likeliest_and_fit(offers, spare_rows):
-    planner = Planner([10, 10])
-    plan = planner.begin(Load(len(offers), 0, 0), len(offers))
-    chosen = planner.select(plan, [Bid([one, other], most, 0, 0) for one, other, most in offers], spare_rows)
+    planner = Planner([Source(10), Source(10)])
+    plan = planner.begin(crowd(len(offers), spare_rows=spare_rows))
+    chosen = planner.select(plan, [Bid([one, other], most, 0, 0) for one, other, most in offers])
     assert sum(len(draft.tokens) for draft in chosen) == plan.load.rows - len(offers) <= spare_rows
     for draft, root, (_, _, most) in zip(chosen, plan.roots, offers, strict=True):
         assert len(draft.tokens) <= most
@@ -175,19 +153,112 @@ def test_the_chosen_nodes_are_the_likeliest_and_fit(offers, spare_rows):
 
 def test_how_well_one_salts_text_is_guessed_does_not_change_the_chances_of_another():
     def chance(planner, salt, outcome):
-        plan = planner.begin(Load(1, 0, 0), 1)
-        planner.select(plan, [Bid([Draft([1], [CONTEXT], chances=[0.5])], 1, 0, 0, salt)], 9)
-        planner.learn(plan, [[outcome]], [(0, 0)], None)
+        plan = planner.begin(crowd(1))
+        planner.select(plan, [Bid([Draft([1], [CONTEXT], chances=[0.5])], 1, 0, 0, salt)])
+        planner.learn(plan, [[outcome]], None)
         return plan.roots[0].children[1].chance
 
-    planner = Planner([1])
+    planner = Planner([Source(1)])
     first, *_, last = [chance(planner, b"a", 2) for _ in range(20)]
     assert last < first / 2
     assert chance(planner, b"b", 1) == first
+    later = Planner([Source(1)])
+    later.recall(planner.as_json())
+    assert chance(later, b"", 1) == chance(later, b"a", 1) == first
 
 
 def test_a_first_crowd_is_not_taken_for_a_slower_machine():
     costs = PassCosts()
     for rows in (*[4] * 30, *[60] * 12):
         costs.record(Load(rows, 0, 0), 0.02 + 0.0055 * rows)
-    assert costs.of_more_rows(32, 1)[1] * costs.slowness == pytest.approx(0.0055, rel=0.1)
+    assert costs.of_more_rows(Load(32, 0, 0), 1)[1] * costs.slowness == pytest.approx(0.0055, rel=0.1)
+
+
+def test_one_long_prefill_tells_that_a_crowds_rows_are_dear():
+    machine = Machine()
+    machine.planner.learn_prefill(Load(500, 0, 0, 32), Times(cpu(500)))
+    assert machine.run(30, requests=32)[0] > 0.98
+
+
+def test_a_rows_cost_is_learned_to_grow_with_its_context():
+    costs, generator = PassCosts(), random.Random(0)
+    for _ in range(60):
+        rows = generator.randint(1, 12)
+        costs.record(Load(rows, 16_000, rows * 16_000), cpu(rows) + 0.016 + 0.012 * rows)
+    price = costs.of_more_rows(Load(1, 16_000, 16_000), 8)[8] / 8 + costs.of_attention(16_000)
+    assert price * costs.slowness == pytest.approx(0.0122, rel=0.1)
+
+
+def test_a_new_tile_is_learned_to_cost_more_than_a_row():
+    costs, generator = PassCosts(), random.Random(0)
+    for _ in range(300):
+        rows = generator.randint(8, 18)
+        costs.record(Load(rows, 0, 0), quantised(rows) * generator.uniform(0.95, 1.05))
+    last, first_of_next = np.diff(costs.of_more_rows(Load(11, 0, 0), 2)) * costs.slowness
+    assert (last, first_of_next) == pytest.approx((0.001, 0.0025), rel=0.3)
+
+
+@pytest.mark.parametrize("pass_seconds", [cpu, quantised, moe])
+def test_a_short_job_is_near_the_best_fixed_chain_from_its_first_step(pass_seconds):
+    machines = [Machine(pass_seconds, build=MOE if pass_seconds is moe else DENSE, seed=seed) for seed in range(6)]
+    speed = mean(machine.run(40, skill=0.8, claim=0.8)[0] for machine in machines)
+    assert speed > 0.92 * machines[0].best_fixed_chain(1, 0.8)
+
+
+@pytest.mark.parametrize("pass_seconds", [cpu, quantised])
+def test_a_useless_drafter_costs_a_short_job_little_and_a_later_one_less(pass_seconds):
+    first = Machine(pass_seconds)
+    speed = first.run(200, skill=0)[0]
+    assert 0.97 < speed < Machine(pass_seconds).after(first).run(200, skill=0)[0] > 0.985
+
+
+@pytest.mark.parametrize(
+    ("earlier", "skill"),
+    [(cpu, 0), (lambda rows: 0.02 * rows, 0.7), (lambda rows: 0.02, 0.7)],
+    ids=["text", "dear", "free"],
+)
+def test_what_was_wrongly_remembered_is_soon_corrected(earlier, skill):
+    misled = Machine(earlier)
+    misled.run(300, skill=skill)
+    machines = [Machine(quantised, 0.001, seed=seed).after(misled) for seed in range(4)]
+    speed = mean(machine.run(100, skill=0.8)[0] for machine in machines)
+    assert speed > 0.85 * machines[0].best_fixed_chain(1, 0.8)
+
+
+def test_dear_recordings_make_a_short_job_keep_to_few_sizes():
+    free, dear = Machine(lambda rows: 0.02 + 0.0005 * rows), Machine(lambda rows: 0.02 + 0.0005 * rows, 0.002, 0.02)
+    for machine in free, dear:
+        for step in range(40):
+            machine.run(1, requests=3, skill=0.7, claim=0.5 + step % 10 / 20)
+    assert 2 * len(dear.sizes) <= len(free.sizes)
+
+
+@pytest.mark.parametrize("others_wait", [False, True])
+def test_a_batch_that_is_running_out_gives_its_rows_to_the_request_that_will_end_last(others_wait):
+    planner = Planner([Source(1)])
+    plan = planner.begin(crowd(2, spare_rows=1, others_wait=others_wait))
+    bids = [
+        Bid([Draft([1], [CONTEXT], chances=[claim])], 1, 0, 0, steps_left=left) for claim, left in [(0.9, 9), (0.6, 90)]
+    ]
+    assert [len(draft.tokens) for draft in planner.select(plan, bids)] == ([1, 0] if others_wait else [0, 1])
+
+
+def test_a_row_of_a_moe_is_priced_by_the_experts_that_it_adds():
+    prices = np.diff(PassCosts(MOE).of_more_rows(Load(1, 0, 0), 64))
+    assert prices[2] > 10 * np.diff(PassCosts().of_more_rows(Load(1, 0, 0), 4))[2]
+    assert prices[2] > 1.8 * prices[30] > 3 * prices[60]
+
+
+@pytest.mark.parametrize("sharing", [0.3, 1])
+def test_it_learns_how_many_experts_a_drafts_rows_share(sharing):
+    def seconds(load):
+        apart = moe(load.requests)
+        return apart + sharing * (moe(load.rows) - apart)
+
+    costs, generator = PassCosts(MOE), random.Random(0)
+    for _ in range(100):
+        requests = generator.choice([1, 2, 6])
+        load = Load(requests + generator.randint(0, 6), 0, 0, requests)
+        costs.record(load, seconds(load) * generator.uniform(0.95, 1.05))
+    for load in Load(6, 0, 0, 1), Load(6, 0, 0, 6), Load(12, 0, 0, 6):
+        assert costs.of(load) * costs.slowness == pytest.approx(seconds(load), rel=0.08)

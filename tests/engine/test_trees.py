@@ -94,7 +94,7 @@ def test_no_drafter_pass_runs_under_load_and_drafting_resumes_after_it(tiny_llam
 
 def test_an_interrupted_catching_up_ends_its_request(tiny_llama, plain):
     drafter = OracleDrafter([PROMPTS[0] + plain[0]])
-    engine = engine_with(loaded_target(tiny_llama), drafter, "auto")
+    engine = with_free_rows(engine_with(loaded_target(tiny_llama), drafter, "auto"))
     begin, depths = engine.drafting.planner.begin, iter([0, 0, 7])
     engine.drafting.planner.begin = lambda *arguments: replace(begin(*arguments), depths=[next(depths)])
     reply = engine.submit(PROMPTS[0], PARAMS[0])
@@ -148,7 +148,7 @@ def test_pages_that_were_filled_while_the_drafter_rested_give_the_same_drafts(ti
         engine.step()
         return reply.cached_tokens, reply.last_step.draft
 
-    cold, warm = first_draft(loaded.engine()), loaded.engine()
+    cold, warm = first_draft(loaded.engine()), with_free_rows(loaded.engine())
     begin = warm.drafting.planner.begin
     warm.drafting.planner.begin = lambda *arguments: replace(begin(*arguments), depths=[0])
     complete(warm, PROMPTS[:1], PARAMS[0])

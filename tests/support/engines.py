@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from foredraft import SamplingParams
@@ -12,6 +13,7 @@ from foredraft.core.batch import CONTEXT, Batch, Draft, Span, chain_parents, pag
 from foredraft.core.config import EngineConfig
 from foredraft.core.positions import TEXT_ONLY
 from foredraft.engine.loading import load
+from foredraft.engine.planning.trials import Course
 from tests.support.tiny import other_than
 
 REAL_CONFIGS = Path(__file__).parents[1] / "data" / "configs"
@@ -52,8 +54,8 @@ def charge_for_rows(engine):
 def with_free_rows(engine):
     """Every row is worth having, so that even a random drafter's trees are verified."""
     planner = engine.drafting.planner
-    planner.costs._terms[1:] = 0
-    planner.costs.record = lambda load, seconds: None
+    course = Course(tuple(drafter.max_depth for drafter in engine.drafters), 0, np.zeros(engine.limits.max_rows))
+    planner._review = lambda crowd: course
     return engine
 
 

@@ -1,6 +1,5 @@
 """How fast this machine reads memory, and how much of it a decoding step must read."""
 
-import math
 import statistics
 import timeit
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from foredraft.core.memory import Region
+from foredraft.engine.planning.build import weight_bytes_read
 from foredraft.ops.device import HOST, free_bytes
 from foredraft.ops.protocol import Ops
 from foredraft.ops.weight import Weight
@@ -39,11 +39,7 @@ def measure_bandwidth(ops: Ops) -> float:
 
 def step_bytes(target: Target, context: float = 0) -> float:
     """The weights that one token meets, its recurrent state, and the keys and values of `context` tokens."""
-    spec = target.spec
     shape = target.cache_shape
-    total = 0.0
-    for name, sizes in spec.tensor_shapes(own_head=True).items():
-        if name != spec.embedding_name and name not in spec.outline.tables:  # of those it reads one row
-            total += math.prod(sizes) * spec.outline.read_shares.get(name, 1) * target.formats[name].bytes_per_weight
+    total = sum(weight_bytes_read(target).values())
     total += target.group.size * (shape.seat_bytes + shape.context_bytes(context))
     return total if target.ops.device == HOST else total / target.group.size  # each GPU has a memory of its own

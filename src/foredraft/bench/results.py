@@ -1,11 +1,8 @@
 """A benchmark's figures. docs/reference/commands.md defines each."""
 
-import platform
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from statistics import median
 
 from foredraft.core.repetition import loop_start
@@ -112,12 +109,3 @@ def _accept_length(completions: Sequence[Completion]) -> float | None:
 
 def _ratio(above: float | None, below: float | None) -> float | None:
     return above / below if above is not None and below else None
-
-
-def processor_name() -> str:
-    """Virtual machines often hide the product name, so the family and model numbers come with it."""
-    with suppress(OSError, KeyError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        facts = {key.strip(): value.strip() for key, _, value in lines}
-        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
-    return platform.processor() or platform.machine()

@@ -102,7 +102,7 @@ class PackedCache:
         before = stamps(files)
         content = remembered(["content", before], partial(_content_hash, files), checkpoint.name)
         settings = checkpoint.config, self._weights.quantisation  # the latter may come from a file of its own
-        key = [content, digest(repr(settings)), self._recipe, _code_hash()]
+        key = [content, digest(repr(settings)), self._recipe, code_hash()]
         entry = CacheEntry(Kind.WEIGHTS, key, checkpoint.name, self._detail)
         if entry.use():
             with suppress(OSError):
@@ -248,7 +248,7 @@ def _content_hash(files: Sequence[Path]) -> str:
 
 
 @cache
-def _code_hash() -> str:
+def code_hash() -> str:
     """Of all that reads, rounds and packs. It is the file's version too, and one that nobody can forget to raise."""
     hashed = hashlib.sha256()
     for room in _DECIDING_ROOMS:

@@ -8,10 +8,11 @@ from rich.table import Table
 
 from foredraft.bench.bandwidth import measure_bandwidth
 from foredraft.bench.race import Race
-from foredraft.bench.results import Result, StepProfile, processor_name
+from foredraft.bench.results import Result, StepProfile
 from foredraft.cli import display, terminal
 from foredraft.cli.tables import ResultsTable, plot_results, show_results
 from foredraft.core.config import EngineConfig
+from foredraft.core.processor import processor_name
 from foredraft.core.request import SamplingParams
 from foredraft.engine.loading import load
 from foredraft.engine.stopwatch import PARTS

@@ -9,12 +9,12 @@ from pathlib import Path
 from rich.table import Table
 
 from foredraft.bench.peer import Endpoint, PeerRace, PeerResult
-from foredraft.bench.results import processor_name
 from foredraft.checkpoints.generation_config import sampling_defaults
 from foredraft.checkpoints.lora.opening import open_target
 from foredraft.cli import display, terminal
 from foredraft.cli.tables import ResultsTable, plot_results, show_results
 from foredraft.core.config import EngineConfig, flag
+from foredraft.core.processor import processor_name
 from foredraft.core.request import SamplingParams
 from foredraft.prompts import Prompt
 from foredraft.server.embedded import embedded_server

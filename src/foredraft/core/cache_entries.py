@@ -34,6 +34,7 @@ class Kind(Enum):
     TOKENIZER = "tokenizers"
     OPENING = "openings"
     ANSWER = "answers"
+    PLAN = "plans"
     DRAFTER = "drafters"
     TABLE = "tables"
 

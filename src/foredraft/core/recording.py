@@ -1,6 +1,7 @@
 """How Python that belongs to a pass, such as a sum among ranks, gets into a CPU's recording of it."""
 
 import functools
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -16,6 +17,14 @@ class CallRecorder(Protocol):
 
 RECORDER: ContextVar[CallRecorder | None] = ContextVar("recorder", default=None)
 """Set only while this thread records a pass."""
+
+
+class _Overhead(threading.local):
+    seconds = 0.0
+
+
+OVERHEAD = _Overhead()
+"""The time that this thread's recordings have taken so far, beyond what replaying them would have."""
 
 
 def at_every_replay(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -55,6 +55,9 @@ class Drafter(Protocol):
         After a prefix hit, a request's first rows come with `num_cached` above 0, and its pages hold those before.
 
         `rows.indices` counts tokens, and `rows.positions` is what the target rotated by. They part after an image.
+
+        A drafter whose cache entries each depend on their own row alone may set `rows_stand_alone = True`. It is then
+        shown a row only when a draft will read it: in any order, and perhaps after the row's request has left.
         """
 
     def propose(self, queries: Sequence[DraftQuery], cache: ModelCache, sampler: Sampler) -> list[Draft]:
@@ -73,7 +76,7 @@ class Lesson(NamedTuple):
 
 @runtime_checkable
 class Learner(Protocol):
-    """What a drafter adds if it learns from the target's choices. It is taught in the steps in which it rests, too."""
+    """What a drafter adds if it learns from the target's choices. While all drafters rest, it is seldom taught."""
 
     def learn(self, lessons: Sequence[Lesson], logits: Floats) -> None:
         """`logits` are those that the walks point to. There are none unless the host has every walk's."""

@@ -26,6 +26,7 @@ from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.step import Outcome, Part, Rows, Schedule, TargetPass, Witness, lay_out, select
 from foredraft.engine.stopwatch import Stopwatch
 from foredraft.engine.text import ReplyText
+from foredraft.ops.device import HOST
 from foredraft.ops.protocol import Floats
 from foredraft.sampling.draw import Rules
 from foredraft.sampling.logprobs import logprobs_of
@@ -90,7 +91,7 @@ class Engine:
             ModelCache(ops, shape, limits.num_pages, limits.max_num_seqs, num_frames=limits.num_frames(shape))
             for shape in (each.cache_shape for each in drafters)
         ]
-        return Drafting(drafters, caches, self.sampler, limits)
+        return Drafting(drafters, caches, self.sampler, limits, self.target)
 
     def with_defaults(self, params: SamplingParams) -> SamplingParams:
         """As `submit` takes them: with the model's own values in the fields that were left out."""
@@ -169,7 +170,7 @@ class Engine:
             proposal = self._propose(schedule)
             target_pass = self._run_target(schedule, proposal)
             repeatable = False
-            outcomes = self._verify(target_pass)
+            outcomes = self._verify(proposal, target_pass)
             self._commit(schedule, proposal, target_pass, outcomes)
         except BaseException:  # such as Ctrl-C: a half-committed request cannot go on
             self._drop_spoiled(schedule, repeatable)
@@ -180,7 +181,7 @@ class Engine:
         self.stopwatch.start()
         started_at = self.clock()
         parts = []
-        for work in self.scheduler.schedule():
+        for work in self.scheduler.schedule(trees=not self.drafting.rests):
             reply = self._replies[work.request.id]
             if reply.started_at is None:
                 reply.started_at = self.clock()
@@ -191,6 +192,7 @@ class Engine:
 
     def _propose(self, schedule: Schedule) -> Proposal:
         self.stopwatch.lap("python")
+        self.drafting.others_wait = bool(self.scheduler.backlog.num_waiting)
         proposal = self.drafting.propose(schedule.parts)
         self.stopwatch.lap("draft")
         return proposal
@@ -205,11 +207,11 @@ class Engine:
         self.stopwatch.lap("target")
         return TargetPass(batch, requests, walks, logits, output.hidden, output.features)
 
-    def _verify(self, target_pass: TargetPass) -> list[Outcome]:
+    def _verify(self, proposal: Proposal, target_pass: TargetPass) -> list[Outcome]:
         """Walk the drafts, and extend the replies."""
         verify(self.sampler, target_pass.logits, target_pass.walks)
         self.stopwatch.lap("sampling")
-        self.drafting.teach(target_pass)
+        self.drafting.teach(proposal, target_pass)
         self.stopwatch.lap("draft")
         for rows in target_pass.requests:
             if rows.reply.extras.prompt_logprobs:
@@ -224,11 +226,11 @@ class Engine:
             self.witness.see(target_pass, outcomes, self.drafting.taps(schedule.parts))
         self.cache.commit(target_pass.batch.spans, [outcome.path for outcome in outcomes])
         self.stopwatch.lap("python")
-        pass_seconds = self.drafting.clock() - proposal.made_at
-        offers = self.drafting.observe(proposal, outcomes, target_pass.features)
-        timed = self._is_timed(schedule)
-        tells_costs = timed and schedule.is_decoding  # a prefill's rows are of another kind
-        self.drafting.learn(proposal, offers, target_pass.requests, pass_seconds if tells_costs else None, timed=timed)
+        # A CPU's recordings tell how long they took, and the drafting's clock leaves that out.
+        timed = self.target.ops.device == HOST or self._is_timed(schedule)
+        times = self.drafting.time_pass(proposal) if timed else None
+        self.drafting.observe(proposal, outcomes, target_pass.features)
+        self.drafting.learn(proposal, target_pass.requests, times)
         self.stopwatch.lap("draft")
         for part in schedule.parts:
             self._memory.settle(part.work.request)

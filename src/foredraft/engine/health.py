@@ -7,6 +7,7 @@ _log = logging.getLogger(__name__)
 POOR_ACCEPT_LENGTH = 1.1
 
 _MIN_STEPS = 64
+_MIN_STEPS_WITHOUT_HIT = 24  # a planner seldom asks such a drafter again
 _MAX_TEMPERATURE = 1.0  # above it, even a good drafter is seldom right
 
 
@@ -21,7 +22,8 @@ class DraftHealth:
             return
         self._num_steps += 1
         self._num_tokens += num_tokens
-        if self._num_steps >= _MIN_STEPS and self._num_tokens < POOR_ACCEPT_LENGTH * self._num_steps:
+        min_steps = _MIN_STEPS if self._num_tokens > self._num_steps else _MIN_STEPS_WITHOUT_HIT
+        if self._num_steps >= min_steps and self._num_tokens < POOR_ACCEPT_LENGTH * self._num_steps:
             self._warned = True
             _log.warning(
                 "the accept length is %.2f over %d drafted steps, so this drafter gains nothing on the text so far; "

@@ -11,12 +11,15 @@ import torch
 
 from foredraft.cache.shapes import CacheShape
 from foredraft.checkpoints.lora.opening import open_target
+from foredraft.checkpoints.packed_cache import code_hash
 from foredraft.checkpoints.tokenizer import Tokenizer
 from foredraft.checkpoints.weights import Weights
+from foredraft.core.cache_entries import listed_name
 from foredraft.core.config import EngineConfig
 from foredraft.core.cores import usable_cores
 from foredraft.core.errors import CheckpointError, InsufficientMemoryError, OptionError
 from foredraft.core.memory import trim_heap
+from foredraft.core.processor import processor_name
 from foredraft.drafters.dflash.drafter import DFlashDrafter
 from foredraft.drafters.layout import Layout
 from foredraft.drafters.protocol import Drafter, Learner
@@ -25,12 +28,16 @@ from foredraft.drafters.shelf import Shelf, known_models
 from foredraft.engine.audition import Audition
 from foredraft.engine.core import Engine
 from foredraft.engine.limits import Limits, wanted_length
+from foredraft.engine.planning.memory import PlanMemory
 from foredraft.ops import create_ops
 from foredraft.ranks.leader import Leader
 from foredraft.target.decoder import Target, require_least_memory
 from foredraft.target.spec import TargetSpec
 
 _log = logging.getLogger(__name__)
+
+LEAST_REMEMBERED_BYTES = 64 << 20
+"""A smaller model's passes take too little time for a planner's first ones to matter."""
 
 _AUDITION_CONTEXT = 256
 _NO_SIGN_OF_FIT = (
@@ -54,6 +61,7 @@ class Loaded:
     layout: Layout | None = None  # of the first drafter
     selected: Selected | None = None  # the first drafter, with the taps that it was loaded with
     reserved: Sequence[CacheShape] = ()  # of drafters that the engine may be given later
+    remembers: bool = True  # whether a planner starts from what earlier runs have learned, and adds to it
 
     def limits(self, cache_share: float = 1) -> Limits:
         target = self.target.cache_shape
@@ -66,15 +74,28 @@ class Loaded:
     def engine(self, cache_share: float = 1) -> Engine:
         """Engines that live side by side each take a share of the cache's budget, and need drafters of their own."""
         coupled = self.config.verify == "coupled"
-        return Engine(self.target, self.tokenizer, self.drafters, self.limits(cache_share), coupled=coupled)
+        engine = Engine(self.target, self.tokenizer, self.drafters, self.limits(cache_share), coupled=coupled)
+        planner = engine.drafting.planner
+        if planner and self.drafters and self.remembers and self.target.weight_bytes >= LEAST_REMEMBERED_BYTES:
+            engine.drafting.memory = PlanMemory(planner, self._setting(), self.target.spec.name)
+        return engine
+
+    def _setting(self) -> object:
+        """All that decides what passes and drafts cost, and what drafts earn."""
+        target = self.target
+        machine = [processor_name(), self.threads, target.group.size, target.ops.description, code_hash()]
+        model = [listed_name(target.spec.name), str(target.formats), str(target.cache_shape), str(self.config.lora)]
+        record = self.selected and self.selected.features and self.selected.features.config.fields
+        drafters = [self.drafter_name, str(record), self.draft_precision, [each.max_depth for each in self.drafters]]
+        return [machine, model, drafters]
 
     @property
     def draft_precision(self) -> str:
         return self.target.ops.draft_precision if self.config.draft_weights == "auto" else self.config.draft_weights
 
     def uncached(self) -> "Loaded":
-        """For those who must see, or time, every row of every prompt."""
-        return replace(self, config=replace(self.config, prefix_cache_bytes=0))
+        """For those who must see, or time, every row of every prompt, and owe nothing to an earlier run."""
+        return replace(self, config=replace(self.config, prefix_cache_bytes=0), remembers=False)
 
     def with_drafters(self, selection: Sequence[Selected], *, check_fit: bool = True) -> "Loaded":
         """Without `check_fit`, a drafter whose record names another model is taken on trust."""

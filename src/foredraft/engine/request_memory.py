@@ -9,6 +9,7 @@ from foredraft.cache.prefix import PrefixCache, PrefixRules
 from foredraft.cache.window import Window
 from foredraft.core.sequence import Request
 from foredraft.engine.drafting import Drafting
+from foredraft.engine.following import Follower
 from foredraft.engine.limits import Limits
 
 
@@ -16,8 +17,8 @@ class RequestMemory:
     def __init__(self, target: ModelCache, drafting: Drafting, limits: Limits) -> None:
         self._target = target
         self._limits = limits
-        self._caches: list[ModelCache] = []
-        self.pages = PrefixCache(limits.num_pages, PrefixRules(), partial(_discard, self._caches))
+        self._holders: list[ModelCache | Follower] = []
+        self.pages = PrefixCache(limits.num_pages, PrefixRules(), partial(_discard, self._holders))
         self.begin_with(drafting)
 
     def begin_with(self, drafting: Drafting) -> None:
@@ -27,7 +28,8 @@ class RequestMemory:
         limits = self._limits
         self._drafts = [follower.cache for follower in drafting.followers]
         self._drafting = drafting
-        caches = self._caches[:] = [target, *self._drafts]
+        self._holders[:] = [target, *drafting.followers]
+        caches = [target, *self._drafts]
         self.is_recurrent = any(cache.recurrent for cache in caches)
         self.pages.rules = PrefixRules(
             capacity_bytes=limits.prefix_cache_bytes,
@@ -43,9 +45,9 @@ class RequestMemory:
                 num_pages=limits.num_pages,
                 max_rows=limits.max_rows,
                 is_drafters=cache is not target,
-                on_free=cache.discard_frames,
+                on_free=holder.discard_frames,
             )
-            for cache in caches
+            for cache, holder in zip(caches, self._holders, strict=True)
             if cache.kv.shape.widest_window is not None
         ]
 
@@ -74,6 +76,6 @@ class RequestMemory:
         return [cache for cache in caches if cache.recurrent]
 
 
-def _discard(caches: Sequence[ModelCache], pages: Sequence[int]) -> None:
-    for cache in caches:
-        cache.discard(pages)
+def _discard(holders: Sequence[ModelCache | Follower], pages: Sequence[int]) -> None:
+    for holder in holders:
+        holder.discard(pages)

@@ -89,8 +89,8 @@ class Scheduler:
         for request in self.running[::-1]:
             self._admission.preempt(request)
 
-    def schedule(self) -> list[Work]:
-        """The next pass. Each request in it has pages for all of its rows."""
+    def schedule(self, *, trees: bool = True) -> list[Work]:
+        """The next pass. Each request in it has pages for all of its rows. Without `trees`, none gets room for one."""
         self._num_passes += 1
         chunks = self._chunks.copy()
         self._chunks.clear()
@@ -100,7 +100,7 @@ class Scheduler:
         self._admission.begin_pass(lambda request: _decode(request).num_rows)
         if self.backlog.num_lines:
             self._read_prompts()
-        works = self._fill(list(self._chunks.values()))
+        works = self._fill(list(self._chunks.values()), trees)
         self.pages.begin_pass({work.request: work.num_rows for work in works})
         return works
 
@@ -142,13 +142,13 @@ class Scheduler:
         own = (work.num_rows for request, work in self._chunks.items() if request.share == lead.share)
         self.backlog.record_pass(num_rows, sum(own))
 
-    def _fill(self, chunks: list[Work]) -> list[Work]:
+    def _fill(self, chunks: list[Work], trees: bool) -> list[Work]:
         """Add the replies' rows. Beside a smaller share, a larger one's take turns at the time that is left."""
         pace = self.pace
         seating = self._admission.seating
         works = {work.request: work for work in self._decoding()}
         rows_left = self._max_rows - sum(work.num_rows for work in chunks)
-        if not chunks and seating.num_jobs == 1 and _all_fit_as_they_are(works.values(), rows_left):
+        if not chunks and seating.num_jobs == 1 and _all_fit_as_they_are(works.values(), rows_left, trees):
             for request in works:
                 request.last_pass = self._num_passes
             return list(works.values())
@@ -169,6 +169,8 @@ class Scheduler:
                 rows_left -= work.num_rows
                 seconds -= cost
         chosen = [work for request, work in works.items() if request.last_pass == self._num_passes]
+        if not trees:
+            return chosen + chunks
         least_rows = 0 if shared or chunks else pace.least_rows(context)
         spare_rows = max(min(least_rows, rows_left), pace.rows_within(seconds, context, rows_left, prefill=False))
         return [self._with_room(work, spare_rows) if work.request.drafts_vary else work for work in chosen] + chunks
@@ -203,11 +205,11 @@ def _forget(chunks: dict[Request, Work], on_evict: Callable[[Request], None], re
     on_evict(request)
 
 
-def _all_fit_as_they_are(works: Iterable[Work], num_rows: int) -> bool:
+def _all_fit_as_they_are(works: Iterable[Work], num_rows: int, trees: bool) -> bool:
     """Then the usual step of one job has nothing to share out."""
     for work in works:
         num_rows -= work.num_rows
-        if work.request.drafts_vary or num_rows < 0:
+        if (trees and work.request.drafts_vary) or num_rows < 0:
             return False
     return True
 

@@ -56,6 +56,7 @@ class DFlashDrafter:
     """
 
     RENAMED: ClassVar[Mapping[str, str]] = {}
+    rows_stand_alone = True
 
     def __init__(self, checkpoint: Checkpoint, spec: DFlashSpec, target: Target, precision: str = "auto") -> None:
         weights, shapes = open_weights(checkpoint, spec, self.RENAMED)

@@ -1,28 +1,37 @@
-"""What a pass costs on this machine, fitted to the passes that have run."""
+"""What a pass costs on this machine, learned from the passes that have run."""
 
+import math
+from bisect import bisect
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-Doubles = NDArray[np.float64]
+from foredraft.engine.planning.belief import Belief, Doubles
 
-_KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, np.inf])  # rows, between which the cost is linear
-_WIDTHS = np.diff(_KNOTS)
-_FIXED, _READ, _ATTEND, _SLOPES = 0, 1, 2, 3  # the terms
+_Rows = TypeVar("_Rows", float, Doubles)
+
+# The unknowns, as logarithms: the unit's seconds; the arithmetic of a row; an expert that another request adds, and one
+# that a draft adds; reading a context, and one row's attention to it. Then, as it is, the arithmetic of a row that
+# nothing hides, and last the logarithm of a correction at each knot.
+_UNIT, _ROW, _EXPERT, _DRAFTS_EXPERT, _READ, _ATTEND, _EXPOSED, _CORRECTIONS = range(8)
+_KNOTS = (1, 2, 4, 6, 7, 9, 12, 13, 18, 24, 25, 32, 48, 64, 128, 512)  # rows
+_NEW_TILES = (7, 13, 25)  # the cost may jump there
+_OVERLAP = 3  # how sharply a pass turns from waiting for memory to waiting for arithmetic
 _CONTEXT_UNIT = 1000  # tokens
-_USUAL_SHARES = {_READ: 0.05, _ATTEND: 0.02, _SLOPES + 1: 0.03}  # of the fixed cost, until passes show otherwise
-# One row alone may have a faster kernel. A planner that always drafts would never see that, so it is assumed.
-_SECOND_ROW_SHARE = 0.15
-_SECOND_ROW_WEIGHT = 1
-_FORGETTING = 0.998
-_SPEED_GAIN = 0.15
-_UNIT_GAIN = 0.02
-_MOST_SURPRISE = 1.3  # a pass that the system interrupted says little about rows
-_NEW_SIZE, _SETTLED = 1.5, 0.1  # times the largest known pass; the share by which a known one may be off
-_WARM_UP_PASSES = 3
-_EARLY_PASSES = 20
-_FIT_EVERY = 8
+
+_SECOND_ROW = 0.04  # one row alone may have a faster kernel
+_ATTEND_SHARE, _EXPOSED_SHARE = 0.2, 0.25  # of a row's arithmetic
+_DRAFTS_EXPERT_SHARE = 0.8  # tokens of one text often choose the same experts
+_SECOND_ROW_SPREAD, _TILE_SPREAD, _DOUBLING_SPREAD = 0.08, 0.035, 0.05
+
+_NOISE, _COLD_NOISE, _PREFILL_NOISE = 0.07, 0.2, 0.15
+_COLD_PASSES, _COLD_ROWS = 2, 64  # beside more rows, a cold start counts for less
+_FIRST_UNIT_SPREAD = 4
+_MOST_UNEXPLAINED = 0.5
+_DRIFT = 0.025  # of the machine's speed, from one step to the next
+_FORGETTING, _FORGETTING_WHEN_SURPRISED = 0.001, 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,98 +39,142 @@ class Load:
     rows: int
     context_tokens: int  # summed over the requests
     attended_tokens: int  # the same, summed over the rows
+    requests: int = 1
+
+    def with_more(self, rows: int, attended_tokens: int = 0) -> "Load":
+        return Load(self.rows + rows, self.context_tokens, self.attended_tokens + attended_tokens, self.requests)
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """What is known of a model's passes before any has run, in shares of a pass of one row."""
+
+    row: float = 0.07  # its arithmetic
+    context_token: float = 5e-5  # reading its keys and values
+    experts: float = 0.0  # reading those that one token chooses
+    chosen_share: float = 1.0  # of all experts, by one token
+
+    def further_experts(self, rows: _Rows) -> _Rows:
+        """The distinct ones that rows are expected to choose beyond the first row's, with that one's as the unit."""
+        passed_over = 1 - self.chosen_share
+        further: _Rows = (passed_over - passed_over**rows) / self.chosen_share
+        return further
+
+
+DENSE = Build()
 
 
 class PassCosts:
-    """Costs are in a unit of its own, which `slowness` turns into seconds.
+    """The unit is a pass of one row, which `slowness` turns into seconds.
 
-    A shared machine's speed drifts by more than a few rows cost. That drift goes into `slowness`, and not into the fit.
+    A pass reads its weights, with each expert that any row has chosen, and meanwhile does its rows' arithmetic. It
+    takes about the longer of the two. So one long prefill, or a few trees, place the whole curve.
+
+    A shared machine's speed drifts by more than a few rows cost. That goes into `slowness`, and not into the curve.
     """
 
-    def __init__(self) -> None:
-        size = _SLOPES + len(_WIDTHS)
+    def __init__(self, build: Build = DENSE) -> None:
         self.slowness = 0.0  # until the first pass
-        self._terms = np.array([1.0, *(_USUAL_SHARES.get(term, _USUAL_SHARES[_SLOPES + 1]) for term in range(1, size))])
-        self._terms[_SLOPES] += _SECOND_ROW_SHARE
-        self._products = np.zeros((size, size))
-        self._sums = np.zeros(size)
-        self._beliefs = _beliefs(size)
+        self.belief = _first_belief(build)
+        self._build = build
         self._num_passes = 0
-        self._known_rows = 0  # the largest pass whose cost the fit has had right
-        self._curve = np.zeros(0)
+
+    @property
+    def of_arithmetic(self) -> float:
+        """For one row, where memory is no limit."""
+        return math.exp(self.belief.mean[_ROW]) + float(self.belief.mean[_EXPOSED])
 
     def of(self, load: Load) -> float:
-        return float(_features(load) @ self._terms)
+        return math.exp(self._log_seconds(load, self.belief.mean)[0] - self.belief.mean[_UNIT])
 
-    def of_more_rows(self, rows: int, count: int) -> Doubles:
-        """What 0 to `count` rows add to a pass of `rows`, but for their attention."""
-        if len(self._curve) <= rows + count:
-            spans = np.clip(np.arange(2 * (rows + count) + 1)[:, None] - _KNOTS[:-1], 0, _WIDTHS)
-            self._curve = spans @ self._terms[_SLOPES:]
-        added: Doubles = self._curve[rows : rows + count + 1] - self._curve[rows]
+    def of_attention(self, context: float) -> float:
+        """For one more row."""
+        return math.exp(self.belief.mean[_ATTEND]) * context / _CONTEXT_UNIT
+
+    def of_more_rows(self, load: Load, count: int, hope: float = 0) -> Doubles:
+        """What 0 to `count` rows of drafts add, but for their attention. `hope` lowers it by so many deviations."""
+        unknowns = self.belief.mean
+        if hope:
+            larger = load.with_more(max(4, load.rows))
+            gradient = self._log_seconds(larger, unknowns)[1] - self._log_seconds(load, unknowns)[1]
+            unknowns = self.belief.lowering(gradient, hope)
+        _, row, expert, drafts_expert = np.exp(unknowns[:_READ]).tolist()
+        rows = np.arange(load.rows, load.rows + count + 1.0)
+        apart = self._build.further_experts(load.requests)
+        reading = 1 + expert * apart + drafts_expert * (self._build.further_experts(rows) - apart)
+        costs = (reading**_OVERLAP + (row * rows) ** _OVERLAP) ** (1 / _OVERLAP)
+        costs *= np.exp(np.interp(rows, _KNOTS, unknowns[_CORRECTIONS:]))
+        costs = np.maximum.accumulate(costs + max(0, unknowns[_EXPOSED]) * rows)
+        added: Doubles = costs - costs[0]
         return added
 
-    def of_attention(self, context: int) -> float:
-        """For one more row."""
-        return float(self._terms[_ATTEND]) * context / _CONTEXT_UNIT
-
-    def record(self, load: Load, seconds: float) -> None:
-        features = _features(load)
-        expected = float(features @ self._terms)
+    def record(self, load: Load, seconds: float, *, is_prefill: bool = False, age: int = 1) -> None:
+        """`age` is the number of steps since the last one that was recorded."""
+        belief = self.belief
+        logarithm = math.log(max(seconds, 1e-9))
+        if not self.slowness:
+            belief.mean[_UNIT] = logarithm - math.log(self.of(load))
+            belief.covariance[_UNIT, _UNIT] = _FIRST_UNIT_SPREAD**2
+        belief.covariance[_UNIT, _UNIT] += age * _DRIFT**2
+        noise = _PREFILL_NOISE if is_prefill else _NOISE
+        noise += _COLD_NOISE * (self._num_passes < _COLD_PASSES) * min(1, _COLD_ROWS / load.rows)
         self._num_passes += 1
-        if self._num_passes <= _WARM_UP_PASSES:
-            if (slowness := max(seconds, 1e-9) / expected) < (self.slowness or np.inf):
-                self.slowness = slowness
-                self._known_rows = load.rows
-            return
-        observed = max(seconds, 1e-9) / self.slowness
-        surprise = min(max(observed / expected, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
-        if load.rows > _NEW_SIZE * self._known_rows:
-            # The first passes of a larger size tell what its rows cost. Taken for drift, they would be lost for long.
-            self._known_rows = max(self._known_rows + 1, load.rows if abs(surprise - 1) < _SETTLED else 0)
-            self._products += np.outer(features / observed, features / observed)
-            self._sums += features / observed
-            self._fit()
-            return
-        relative = features / expected
-        self._products += np.outer(relative, relative)
-        self._sums += relative * surprise
-        self.slowness *= 1 + _SPEED_GAIN * (surprise - 1)
-        if self._num_passes <= _EARLY_PASSES or self._num_passes % _FIT_EVERY == 0:
-            self._fit()
+        unexplained = belief.observe(partial(self._log_seconds, load), logarithm, noise)
+        belief.keep_above_zero(_EXPOSED)
+        self.slowness = math.exp(belief.mean[_UNIT])
+        # The next passes will tell whether the machine's speed has changed, or the curve is wrong, or neither.
+        unexplained = min(unexplained, _MOST_UNEXPLAINED)
+        belief.doubt(_FORGETTING * age + _FORGETTING_WHEN_SURPRISED * unexplained)
+        belief.covariance[_UNIT, _UNIT] += (unexplained / 2) ** 2
 
-    def _fit(self) -> None:
-        """Least squares, with any term that comes out negative held at zero."""
-        products = self._products + self._beliefs
-        free = np.ones(len(self._terms), dtype=bool)
-        while True:
-            terms = np.zeros(len(free))
-            terms[free] = np.linalg.solve(products[free][:, free], self._sums[free])
-            if terms.min() >= 0:
-                break
-            free[terms.argmin()] = False
-        if terms[_FIXED] > 0:
-            # Nothing else ties the unit down, and noise would move it without end. So it leans towards a one-row pass.
-            scale = terms[_FIXED] ** _UNIT_GAIN
-            self._terms = terms / scale
-            self._curve = np.zeros(0)
-            self.slowness *= scale
-            self._products *= scale**2
-            self._sums *= scale
-        self._products *= _FORGETTING**_FIT_EVERY
-        self._sums *= _FORGETTING**_FIT_EVERY
+    def _log_seconds(self, load: Load, unknowns: Doubles) -> tuple[float, Doubles]:
+        logarithms = unknowns.tolist()
+        row, expert, drafts_expert, read, attend = map(math.exp, logarithms[_ROW:_EXPOSED])
+        apart = self._build.further_experts(load.requests)
+        expert *= apart
+        drafts_expert *= self._build.further_experts(load.rows) - apart
+        reading = 1 + expert + drafts_expert
+        read *= load.context_tokens / _CONTEXT_UNIT
+        attend *= load.attended_tokens / _CONTEXT_UNIT
+
+        knot = min(bisect(_KNOTS, load.rows), len(_KNOTS) - 1)
+        along = min(1, (load.rows - _KNOTS[knot - 1]) / (_KNOTS[knot] - _KNOTS[knot - 1]))
+        knot += _CORRECTIONS
+        powers = reading**_OVERLAP + (row * load.rows) ** _OVERLAP
+        weights = powers ** (1 / _OVERLAP) * math.exp((1 - along) * logarithms[knot - 1] + along * logarithms[knot])
+        cost = weights + read + attend + max(0, logarithms[_EXPOSED]) * (load.rows - 1)
+
+        waiting = weights * reading**_OVERLAP / powers
+        gradient = [
+            cost,
+            weights - waiting,
+            waiting * expert / reading,
+            waiting * drafts_expert / reading,
+            read,
+            attend,
+        ]
+        gradient += [load.rows - 1, *[0] * len(_KNOTS)]
+        gradient[knot - 1 : knot + 1] = weights * (1 - along), weights * along
+        return logarithms[_UNIT] + math.log(cost), np.array(gradient) / cost
 
 
-def _features(load: Load) -> Doubles:
-    spans = np.minimum(np.maximum(load.rows - _KNOTS[:-1], 0), _WIDTHS)
-    return np.concatenate([(1, load.context_tokens / _CONTEXT_UNIT, load.attended_tokens / _CONTEXT_UNIT), spans])
-
-
-def _beliefs(size: int) -> Doubles:
-    """Weak equations that hold where no pass has been: the usual shares, and a row costing about what the last did."""
-    unit = np.eye(size)
-    equations = [0.02 / share * (unit[term] - share * unit[_FIXED]) for term, share in _USUAL_SHARES.items()]
-    equations.append(_SECOND_ROW_WEIGHT * (unit[_SLOPES] - unit[_SLOPES + 1] - _SECOND_ROW_SHARE * unit[_FIXED]))
-    equations += [8 * (unit[term] - unit[term - 1]) for term in range(_SLOPES + 2, size)]
-    beliefs: Doubles = np.array(equations).T @ np.array(equations)
-    return beliefs
+def _first_belief(build: Build) -> Belief:
+    """Each cause of error moves some of the unknowns together."""
+    expert = max(build.experts, 1e-6)
+    read = max(build.context_token * _CONTEXT_UNIT, 1e-3)
+    usual = np.log([1, build.row, expert, _DRAFTS_EXPERT_SHARE * expert, read, _ATTEND_SHARE * build.row])
+    usual = np.concatenate([usual, [_EXPOSED_SHARE * build.row, 0], [_SECOND_ROW] * (len(_KNOTS) - 1)])
+    unit = np.eye(len(usual))
+    causes = [
+        0.9 * (unit[_ROW] + unit[_ATTEND]),
+        0.25 * (unit[_EXPERT] + unit[_DRAFTS_EXPERT]),
+        0.4 * unit[_DRAFTS_EXPERT],
+        0.5 * unit[_READ],
+        0.7 * unit[_ATTEND],
+        0.8 * build.row * unit[_EXPOSED],
+    ]
+    for number, rows in enumerate(_KNOTS[1:], 1):
+        spread = _DOUBLING_SPREAD * math.sqrt(math.log2(rows / _KNOTS[number - 1]))
+        spread = _SECOND_ROW_SPREAD if rows == 2 else _TILE_SPREAD if rows in _NEW_TILES else spread
+        causes.append(spread * unit[_CORRECTIONS + number :].sum(axis=0))
+    return Belief(usual, np.array(causes).T @ np.array(causes))

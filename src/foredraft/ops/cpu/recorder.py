@@ -4,6 +4,7 @@ A kernel that is being recorded does not run until its program ends. So the Pyth
 go, and not from caches that each product has just emptied.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch._C import _DisableTorchDispatch as Unwatched
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foredraft.core.recording import RECORDER
+from foredraft.core.recording import OVERHEAD, RECORDER
 from foredraft.ops import _native
 from foredraft.ops.arguments import tensors_in, with_tensors
 from foredraft.ops.cpu.buffers import Lender, Pool
@@ -68,6 +69,7 @@ class Recorder(TorchDispatchMode):
         self._plans = plans
         self._steps: list[_native.Program | _PythonCall] = []
         self._is_repeatable = True
+        self._running_seconds = 0.0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -76,6 +78,7 @@ class Recorder(TorchDispatchMode):
 
     def record(self, function: Pass, arguments: tuple[Any, ...]) -> tuple[list[Tensor], Recording | None]:
         """The pass's results. There is no recording if it read a number back, since it may have gone by that."""
+        started = time.perf_counter()
         arguments = with_tensors(arguments, self._copy)
         inputs = [self.alias(tensor).numpy() for tensor in tensors_in(arguments)]
         try:
@@ -89,6 +92,7 @@ class Recorder(TorchDispatchMode):
         self._run(last)
         num_calls = sum(1 if isinstance(step, _PythonCall) else len(step) for step in self._steps)
         recording = Recording(inputs, self._steps, [self.alias(each).numpy() for each in outputs], num_calls)
+        OVERHEAD.seconds += time.perf_counter() - started - self._running_seconds
         return [output.clone() for output in outputs], recording if self._is_repeatable else None
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -105,7 +109,7 @@ class Recorder(TorchDispatchMode):
         try:
             self._run(program)
             with Unwatched():
-                return self._keep(function, arguments, keywords, function(*arguments, **keywords))
+                return self._keep(function, arguments, keywords, self._timed(function, *arguments, **keywords))
         finally:
             RECORDER.reset(token)
             _native.begin_recording(self._plans)
@@ -142,8 +146,14 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, program: _native.Program) -> None:
         if len(program):
-            self._kernels.run(program, self._plans)
+            self._timed(self._kernels.run, program, self._plans)
             self._steps.append(program)
+
+    def _timed(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments, **keywords)
+        self._running_seconds += time.perf_counter() - started
+        return result
 
 
 def _memory(tensor: Tensor) -> int:
