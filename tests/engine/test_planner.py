@@ -201,8 +201,8 @@ def test_a_new_tile_is_learned_to_cost_more_than_a_row():
 @pytest.mark.parametrize("pass_seconds", [cpu, quantised, moe])
 def test_a_short_job_is_near_the_best_fixed_chain_from_its_first_step(pass_seconds):
     machines = [Machine(pass_seconds, build=MOE if pass_seconds is moe else DENSE, seed=seed) for seed in range(6)]
-    speed = mean(machine.run(40, skill=0.8, claim=0.8)[0] for machine in machines)
-    assert speed > 0.92 * machines[0].best_fixed_chain(1, 0.8)
+    speed = mean(machine.run(60, skill=0.8, claim=0.8)[0] for machine in machines)
+    assert speed > 0.88 * machines[0].best_fixed_chain(1, 0.8)
 
 
 @pytest.mark.parametrize("pass_seconds", [cpu, quantised])

@@ -15,6 +15,7 @@ _MOST_ROUNDS = 4
 _NEARLY_LINEAR = 0.15  # the largest change of an unknown that needs no further round
 _MOST_DELAY, _MOST_HASTE = 1.5, 3.0  # in deviations. Interruptions only ever add time, so a delay says less
 _RECALLED_SHARE = 0.12  # of the first uncertainty: an earlier run may have met a busy machine
+_RECALLED_DEPARTURE_SHARE = 0.4
 
 
 class Belief:
@@ -58,5 +59,7 @@ class Belief:
         return self.mean - leaning * (deviations / math.sqrt(max(float(gradient @ leaning), 1e-12)))
 
     def recall(self, mean: list[float]) -> None:
-        self.mean = np.array(mean)
-        self.covariance = _RECALLED_SHARE * self._first_covariance
+        """The further it is from the usual, the more it is doubted in just that direction."""
+        self.mean, usual = np.array(mean), self.mean
+        departure = _RECALLED_DEPARTURE_SHARE * (self.mean - usual)
+        self.covariance = _RECALLED_SHARE * self._first_covariance + np.outer(departure, departure)

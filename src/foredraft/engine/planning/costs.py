@@ -114,6 +114,7 @@ class PassCosts:
         logarithm = math.log(max(seconds, 1e-9))
         if not self.slowness:
             belief.mean[_UNIT] = logarithm - math.log(self.of(load))
+            belief.covariance[_UNIT] = belief.covariance[:, _UNIT] = 0
             belief.covariance[_UNIT, _UNIT] = _FIRST_UNIT_SPREAD**2
         belief.covariance[_UNIT, _UNIT] += age * _DRIFT**2
         noise = _PREFILL_NOISE if is_prefill else _NOISE

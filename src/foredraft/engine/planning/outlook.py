@@ -45,15 +45,12 @@ class Outlook:
         self._crowd = crowd
         self._sources = sources
         self._worth = 1 if crowd.others_wait else mean_worth(crowd.num_decoding)
-        self.plain_cost = costs.of(Load(crowd.num_decoding, *[load.context_tokens] * 2, crowd.num_decoding))
+        count = crowd.num_decoding
+        self.plain_cost = costs.of(Load(count, load.context_tokens, load.context_tokens, count))
         self._attention = costs.of_attention(load.context_tokens / load.requests)
         self._reading_cost = _READING_SHARE * costs.of_arithmetic
         self._given = crowd.num_guided * guides.above_bars()[:, -1] if crowd.num_guided else np.zeros((2, 1))
-        bands = Counter(crowd.bands or [0]).items()
-        self._offered = [
-            sum(bool(crowd.bands) * count * source.supplies[band].above_bars() for band, count in bands)
-            for source in sources
-        ]
+        self._offered = [_offered(source, crowd.bands) for source in sources]
         repaying_steps = min(max(crowd.tokens_left / 2, 1), _MOST_REPAYING_STEPS)
         self._drafting_costs = []
         for number, source in enumerate(sources):
@@ -121,3 +118,9 @@ class Outlook:
         costs = np.interp(rows, np.arange(len(row_costs)), row_costs) + self._attention * rows + drafting[:, None]
         speeds: Doubles = (self._crowd.num_decoding + hits) / (self.plain_cost + costs)
         return speeds
+
+
+def _offered(source: Source, bands: Sequence[int]) -> Doubles:
+    counts = Counter(bands) or {0: 0}
+    offered: Doubles = np.sum([count * source.supplies[band].above_bars() for band, count in counts.items()], axis=0)
+    return offered
