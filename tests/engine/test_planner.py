@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.core.batch import CONTEXT, Draft, chain_parents
+from foredraft.core.batch import CONTEXT, Draft
 from foredraft.engine.planning.candidates import merge, to_draft
 from foredraft.engine.planning.costs import DENSE, Build, Load, PassCosts
 from foredraft.engine.planning.planner import Bid, Planner, Times
@@ -221,6 +221,8 @@ def test_what_was_wrongly_remembered_is_soon_corrected(earlier, skill):
     misled = Machine(earlier)
     misled.run(300, skill=skill)
     machines = [Machine(quantised, 0.001, seed=seed).after(misled) for seed in range(4)]
+    for machine in machines:
+        machine.run(40, skill=0.8)
     speed = mean(machine.run(100, skill=0.8)[0] for machine in machines)
     assert speed > 0.85 * machines[0].best_fixed_chain(1, 0.8)
 

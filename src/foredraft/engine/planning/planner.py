@@ -154,14 +154,14 @@ class Planner:
         self._unreviewed.append((plan, tokens, times))
 
     def learn_prefill(self, load: Load, times: Times | None) -> None:
-        """From a step without a plan. Only a long one tells what a row's arithmetic costs."""
+        """From a step without a plan. Only one of some length tells what a row's arithmetic costs."""
         self._review_at = self._rest_until = 0  # a request has come
         if times and load.rows >= _TELLING_PREFILL_ROWS:
             self._digest()
             self.costs.record(load, times.target, is_prefill=True)
 
     def as_json(self) -> list[Any]:
-        """What is worth keeping for a later run: only costs and counts, and nothing that was learned under a salt."""
+        """What is worth keeping for a later run: only costs and counts, and no trust that was earned under a salt."""
         self._digest()
         sources = [source.as_json() for source in self._sources]
         return [self.costs.belief.mean.tolist(), sources, self._unsalted_trust.as_json()]
@@ -173,7 +173,7 @@ class Planner:
         for source, own in zip(self._sources, sources, strict=True):
             source.recall(own)
         self._unsalted_trust.recall(trust)
-        self._trials.knows_plain_cost = True
+        self._trials.is_first_run = False
 
     def _review(self, crowd: Crowd) -> Course:
         """Settles the course of the next steps. Returns this step's, which may be a trial."""
@@ -200,7 +200,7 @@ class Planner:
         self._reviewed = crowd
         self._reviewed_at = self.num_steps
         interval = min(1 + self.num_steps // 4, _MOST_STEPS_TO_REVIEW) if any(depths) else _RESTING_STEPS_TO_REVIEW
-        self._review_at = self.num_steps + (1 if trial and trial.probed is not None else interval)
+        self._review_at = self.num_steps + (1 if trial and (trial.probed is not None or not any(depths)) else interval)
         self._rest_until = 0 if any(depths) or crowd.num_guided or num_prefilled else self._review_at
         return trial or self._course
 
@@ -219,28 +219,28 @@ class Planner:
         self._unreviewed.clear()
 
     def _count_supplies(self, plan: Plan, tokens: Sequence[Sequence[int]]) -> None:
-        tallies: dict[Supply, list[Any]] = {}  # drafts, their depth, hits and due hits
         for bid, root, nodes, own in zip(plan.bids, plan.roots, plan.likely, tokens, strict=True):
-            supplies = [*(source.supplies[bid.band] for source in self._sources), self._guides, self._guides]
+            supplies = [source.supplies[bid.band] for source in self._sources]
             for node in nodes:
                 total = sum(node.claims.values())
                 for source, claim in node.claims.items():
-                    supplies[source].count(node.depth, node.chance, claim / total)
+                    (supplies[source] if source >= 0 else self._guides).count(node.depth, node.chance, claim / total)
+            if bid.scout or bid.predicted is not NO_DRAFT:
+                self._guides.count_draft()
             for drafter, draft in enumerate(bid.drafts):
                 if draft is not None:
                     guesses = [node for node in root.children.values() if drafter in node.claims]
                     hit = any(node.token == own[0] for node in guesses)
                     due = sum(node.chance for node in guesses)
-                    tally = tallies.setdefault(supplies[drafter], [0, plan.depths[drafter], 0, 0.0])
-                    tally[0] += 1
-                    tally[2] += hit
-                    tally[3] += due
+                    supplies[drafter].count_draft(hit, due)
                     if drafter == plan.probed:
                         self._trials.reward(hit - due)
-        for supply, (count, depth, hits, due) in tallies.items():
-            supply.settle(count, depth, plan.least_chance, hits, due)
-        if plan.crowd.num_guided:
-            self._guides.settle(plan.crowd.num_guided, MAX_TREE_TOKENS, plan.least_chance, 0, 0)
+                    if hit and len(plan.bids) == 1:
+                        self._trials.reward_early_hit()
+        self._guides.settle(MAX_TREE_TOKENS, plan.least_chance)
+        for asked, depth in zip(self._sources, plan.depths, strict=True):
+            for supply in asked.supplies:
+                supply.settle(depth, plan.least_chance)
 
 
 def _is_alike(crowd: Crowd, other: Crowd | None) -> bool:

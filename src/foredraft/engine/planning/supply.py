@@ -16,7 +16,7 @@ _DEPTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31)
 _USUAL_DECAY = 0.6  # of the hits, from one level to the next
 _MEMORY_DRAFTS, _RECALLED_DRAFTS = 64, 4
 _MEMORY_STEPS = 256
-_PRIOR_HITS = 1.0
+_PRIOR_HITS = 1.3
 _MOST_CORRECTION = 2.0
 
 
@@ -32,7 +32,8 @@ class Supply:
             self.depths[1:], np.ones(len(_CHANCES))
         )  # behind each count; deep hits come in bursts
         self._hits = self._due_hits = 0.0  # at the first level
-        self._tally: dict[tuple[int, int], float] = {}
+        self._tally: dict[tuple[int, int], float] = {}  # of one step, as is the next
+        self._num_tallied = 0
 
     def above_bars(self) -> Doubles:
         """[2, depths, bars]: the rows that a draft would take if all above a bar of chance got one, and their hits."""
@@ -49,8 +50,17 @@ class Supply:
             place = min(bisect_left(self.depths, depth), len(self.depths) - 1) - 1, bisect(_EDGES, chance) - 1
             self._tally[place] = self._tally.get(place, 0) + share
 
-    def settle(self, num_drafts: int, depth: int, least_chance: float, hits: int, due_hits: float) -> None:
-        """After `count` for so many drafts, which say nothing of what is deeper or less likely than was asked for."""
+    def count_draft(self, hit: bool = False, due: float = 0) -> None:
+        """Whether its first level held the target's token, and the chance of that."""
+        self._num_tallied += 1
+        self._hits += hit
+        self._due_hits += due
+
+    def settle(self, depth: int, least_chance: float) -> None:
+        """After a step's counts, which say nothing of what is deeper or less likely than was asked for."""
+        num_drafts, self._num_tallied = self._num_tallied, 0
+        if not num_drafts:
+            return
         seen = slice(0, bisect_left(self.depths, depth)), slice(bisect_left(_EDGES, least_chance), None)
         counted = np.zeros_like(self._counts)
         for place, count in self._tally.items():
@@ -60,8 +70,8 @@ class Supply:
         self._counts[seen] += (counted[seen] - num_drafts * self._counts[seen]) / behind
         self._num_drafts[seen] = np.minimum(behind, _MEMORY_DRAFTS)
         kept = _MEMORY_DRAFTS / (_MEMORY_DRAFTS + num_drafts)
-        self._hits = kept * (self._hits + hits)
-        self._due_hits = kept * (self._due_hits + due_hits)
+        self._hits *= kept
+        self._due_hits *= kept
 
     def age(self, num_steps: int) -> None:
         self._keep((1 - 1 / _MEMORY_STEPS) ** num_steps)

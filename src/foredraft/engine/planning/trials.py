@@ -14,6 +14,7 @@ _MOST_SHALLOW_LOSS = 0.2  # of a step. Where less drafting seems to lose more, n
 _FIRST_PLAIN_STEP = 3  # drafted passes alone do not show what a plain one costs; the very first are cold
 _SHORT_PROBE_DEPTH = 2
 _SURPRISE_REWARD = 2.0
+_EARLY_REVIEWS, _EARLY_HIT_REWARD = 20, 0.15
 _HOPE = 1.5  # deviations
 
 
@@ -32,7 +33,7 @@ class Trials:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self.knows_plain_cost = False
+        self.is_first_run = True
         self._num_calls = 0
         self._savings = _FIRST_SAVINGS
         self._num_turns = 0
@@ -45,11 +46,16 @@ class Trials:
         """A probe that hits more than was due earns another soon. One that is as good as expected earns nothing."""
         self._savings += _SURPRISE_REWARD * surprise * self._probes_cost
 
+    def reward_early_hit(self) -> None:
+        """A few misses at the start must not put a good drafter to rest for long."""
+        if self.is_first_run and self._num_calls < _EARLY_REVIEWS:
+            self._savings += _EARLY_HIT_REWARD
+
     def next(self, outlook: Outlook, best: Course, row_costs_with: Callable[[float], Doubles]) -> Course | None:
         """`row_costs_with` takes a hope, as `PassCosts.of_more_rows` does."""
         drafters = range(len(self._sources))
         self._num_calls += 1
-        if self._num_calls == _FIRST_PLAIN_STEP and any(best.depths) and not self.knows_plain_cost:
+        if self._num_calls == _FIRST_PLAIN_STEP and any(best.depths) and self.is_first_run:
             return replace(best, depths=(0,) * len(drafters))
         trials = [
             *(partial(self._deeper, drafter) for drafter in drafters),
