@@ -26,8 +26,8 @@ from benchmarks.llama_cpp import built_in_text
 from foredraft import SamplingParams
 from foredraft.bench import BUILT_IN
 from foredraft.bench.prompt_sets import prompt_sets
-from foredraft.bench.results import processor_name
 from foredraft.core.config import DEFAULT_MODEL, EngineConfig
+from foredraft.core.processor import processor_name
 from foredraft.core.repetition import loop_start
 from foredraft.engine.core import Engine
 from foredraft.engine.loading import load
