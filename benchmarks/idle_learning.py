@@ -10,6 +10,7 @@ import resource
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
@@ -76,8 +77,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--served", required=True, help="prompts of one kind: the first are served, the next measured")
-    parser.add_argument("--others", nargs="*", default=[], help="files of other kinds, which show what is forgotten")
+    parser.add_argument("--served", type=Path, required=True, help="the first are served, and the next measured")
+    parser.add_argument("--others", type=Path, nargs="*", default=[], help="other kinds, to show what is forgotten")
     parser.add_argument("--count", type=int, default=64, help="of the prompts that are served")
     parser.add_argument("--limit", type=int, default=12, help="prompts of each file that are measured")
     parser.add_argument("--max-tokens", type=int, default=128)

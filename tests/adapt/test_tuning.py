@@ -6,6 +6,7 @@ import random
 import shutil
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from foredraft.adapt.descent.optimizer import Soap
 from foredraft.adapt.descent.yielding import YieldingOps
 from foredraft.adapt.idle import IdleWork
 from foredraft.adapt.verdict import Win, judge
+from foredraft.core.batch import CONTEXT, Batch, Span
 from foredraft.core.config import EngineConfig
 from foredraft.core.request import SamplingParams
 from foredraft.drafters.tuned import TunedDrafter
@@ -188,6 +190,16 @@ def test_learned_weights_serve_their_own_salt_alone(start, always_wins):
     (tuned,) = drafts(idle, [b"a"])
     assert tuned != base
     assert drafts(idle, [b"b", b"a", b"", b"a"]) == [base, tuned, base, tuned]
+
+
+def test_rows_of_a_request_that_has_left_get_the_base_weights(start):
+    engine = start().engine
+    gone, running = (engine.submit(prompt(0), SHORT, cache_salt=b"a") for _ in range(2))
+    engine.release(gone)
+    base, tuned = Mock(), Mock()
+    rows = Batch.of(Span(reply.request.id, [1], [CONTEXT], 0, [0]) for reply in (gone, running))
+    TunedDrafter(base, tuned, b"a", engine.learning_salt_of).observe(rows, torch.tensor([[1], [2]]), None)
+    assert [each.observe.call_args.args[1].tolist() for each in (base, tuned)] == [[[1]], [[2]]]
 
 
 def test_a_far_busier_salt_takes_over_and_gets_nothing_of_the_first(start, always_wins, monkeypatch):

@@ -13,8 +13,8 @@ from foredraft.sampling.sampler import Sampler
 class TunedDrafter:
     """Both sets use one cache, since no page of it serves two salts."""
 
-    def __init__(self, base: Drafter, tuned: Drafter, salt: bytes, salt_of: Callable[[int], bytes]) -> None:
-        """`salt_of` takes a request's id."""
+    def __init__(self, base: Drafter, tuned: Drafter, salt: bytes, salt_of: Callable[[int], bytes | None]) -> None:
+        """`salt_of` takes a request's id. Rows that are read after their request has left get the base weights."""
         self.taps = base.taps
         self.cache_shape = base.cache_shape
         self.max_depth = base.max_depth
@@ -43,7 +43,7 @@ class TunedDrafter:
         self.base.release(request_id)
         self.tuned.release(request_id)
 
-    def _divided(self, salts: Sequence[bytes]) -> list[tuple[Drafter, list[int]]]:
+    def _divided(self, salts: Sequence[bytes | None]) -> list[tuple[Drafter, list[int]]]:
         own = [place for place, salt in enumerate(salts) if salt == self._salt]
         others = [place for place, salt in enumerate(salts) if salt != self._salt]
         return [(drafter, places) for drafter, places in ((self.tuned, own), (self.base, others)) if places]

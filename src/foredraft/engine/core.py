@@ -81,8 +81,10 @@ class Engine:
         follower.cache.replay = self.target.ops.replay()  # a recording would keep the old weights alive
         self.drafters = [each.drafter for each in self.drafting.followers]
 
-    def learning_salt_of(self, request_id: int) -> bytes:
-        return self._replies[request_id].request.learning_salt
+    def learning_salt_of(self, request_id: int) -> bytes | None:
+        """None once the request has left."""
+        reply = self._replies.get(request_id)
+        return reply.request.learning_salt if reply else None
 
     def _new_drafting(self, drafters: Sequence[Drafter]) -> Drafting:
         limits = self.limits
