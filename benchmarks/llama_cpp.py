@@ -79,7 +79,10 @@ def bench(*flags: str) -> None:
 
 def single(arguments: argparse.Namespace, extra: list[str]) -> None:
     with ExitStack() as stack:
-        urls = {mode: stack.enter_context(llama_server(arguments, f"-np 1 -c 2048 {MODES[mode]}")) for mode in MODES}
+        urls = {
+            mode: stack.enter_context(llama_server(arguments, f"-np 1 -c 2048 {MODES[mode]}"))
+            for mode in arguments.modes
+        }
         print(urls, file=sys.stderr)
         bench(*engine_flags(arguments), "--max-tokens=128", *(f"--peer={url}" for url in urls.values()), *extra)
 
@@ -188,6 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("programs", type=Path, help="llama.cpp's programs, compiled for this processor")
     parser.add_argument("gguf", help="the file that llama.cpp runs")
     parser.add_argument("--model", help="what Foredraft runs, if not the same file")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="for single")
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--kv-cache-dtype", choices=CACHE_FLAGS, default="auto", help="int8 gives llama.cpp q8_0")
     parser.add_argument("--threads", type=int, default=2)

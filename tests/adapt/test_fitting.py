@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from foredraft.adapt import fitting, tables
+from foredraft.adapt.descent import initial
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.passages import NO_PLACE, Passage, read_passages
 from foredraft.adapt.pieces import finished
 from foredraft.adapt.reading import Reading
@@ -86,6 +88,16 @@ def test_a_new_token_gets_its_rows_from_its_pieces_and_its_share_from_the_replie
     along = result.tensors[HEAD].float() @ constant / constant.square().sum()
     biases = dict(zip(result.token_ids.tolist(), along.tolist(), strict=True))
     assert biases[AB] > biases[a] + 1 > biases[AZ] + 2
+
+
+def test_the_projection_is_large_beside_an_optimisers_step(tiny_bundle, twin, tmp_path):
+    loaded = loaded_target(twin)
+    config, result = fitted(loaded, tmp_path)
+    spec = DSparkSpec.read(config, loaded.target.spec)
+    samples = Reading(loaded, spec.taps, tmp_path).store.samples
+    start, _ = initial.begin(loaded.target, spec, Recipe(), samples, result.tensors, result.token_ids, is_fitted=True)
+    standardised = start.bases[fitting.FUSION] / start.scales[fitting.FUSION]
+    assert standardised.square().mean().sqrt() == pytest.approx(100 * Recipe().for_a_fit().matrix_rate, rel=0.2)
 
 
 def test_a_fine_tune_lends_its_own_embedding(tiny_llama, tiny_bundle, tmp_path):

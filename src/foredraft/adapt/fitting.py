@@ -33,6 +33,9 @@ from foredraft.target.spec import TargetSpec
 FUSION = "fc.weight"
 
 _PENALTY = 0.3  # in rows, for each of the features
+# The root mean square of a trained projection, on standardised features. A norm follows, so no guess depends on it.
+# But an optimiser's steps have a fixed size, and would swamp the regression's weights, which are a sixth as large.
+_TRAINED_SIZE = 0.06
 
 _USUAL_BYTES = 600_000_000  # the source's tables and the bundled drafter, in fp32
 _BYTES_PER_FEATURE = 90_000  # the passages' states, twice, and a piece of them in fp32
@@ -137,4 +140,5 @@ def _fit_fusion(loaded: Loaded, spec: DSparkSpec, reading: Reading, source: Sour
     prior = (bundled / scales).T if bundled.shape[1] == spec.feature_size else None  # it may be a fine-tune
     penalty = _PENALTY * spec.feature_size
     weights = yield from ridge(loaded.target.ops, torch.cat(inputs), torch.cat(outputs), penalty, prior)
+    weights *= _TRAINED_SIZE / weights.square().mean().sqrt().clamp(min=1e-12)
     return (weights.T * scales).contiguous()
