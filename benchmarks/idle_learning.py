@@ -37,10 +37,13 @@ def rest(idle: IdleWork) -> None:
         return False
 
     if not idle.is_done:
+        resident = psutil.Process().memory_info().rss
         idle.work(look)
         looks.append(time.monotonic())
         longest = max(later - earlier for earlier, later in itertools.pairwise(looks))
-        print(f"worked for {looks[-1] - looks[0]:.0f} s; a request would have waited {longest:.2f} s at most")
+        grown = psutil.Process().memory_info().rss - resident
+        print(f"worked for {looks[-1] - looks[0]:.0f} s, which left {grown / 1e6:.0f} MB more resident")
+        print(f"a request would have waited {longest:.2f} s at most")
 
 
 def serve(idle: IdleWork, prompts: Sequence[Prompt], max_tokens: int) -> None:
@@ -90,11 +93,9 @@ def main() -> None:
     rest(idle)  # it fits a drafter, unless the cache has one
     base = idle.engine.drafters[0]
     prompts = read_prompts(args.served, args.count + args.limit)
-    resident = psutil.Process().memory_info().rss
     serve(idle, prompts[: args.count], args.max_tokens)
-    grown = psutil.Process().memory_info().rss - resident
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident
-    print(f"resident memory grew by {format_bytes(grown)}, and by {format_bytes(peak)} at its peak")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"resident at {format_bytes(psutil.Process().memory_info().rss)}, after a peak of {format_bytes(peak)}")
 
     learned = getattr(idle.engine.drafters[0], "tuned", base)
     tables = tables_among(idle.engine.drafters)

@@ -130,7 +130,6 @@ def test_it_learns_to_guess_unseen_replies_and_lets_go_of_its_memory(start, tiny
     assert "has learned from 30 replies" in news[-1]
     same, after = right_guesses()
     assert (same, after > before + 3) == (tokens, True)
-    assert all(reply.is_held_out for reply in replies_of(idle))  # nothing is learned twice
 
 
 @pytest.mark.parametrize("drafters", [lambda own: own, lambda own: ["table", own]], ids=["chains", "trees"])
@@ -289,6 +288,11 @@ def test_the_work_follows_the_new_text_and_then_ends(start, always_wins, steps):
     assert steps == [0, 1, 2]  # two passes over 15 replies
     serve(idle)
     assert idle.is_done
+    for first in (100, 200):
+        steps.clear()
+        serve(idle, first)
+        rest(idle)
+        assert len(steps) == 6  # over 30 replies, so none takes part in a third win
 
 
 def test_a_round_that_outlasts_its_time_is_given_up(start, always_wins, monkeypatch, steps):
@@ -385,10 +389,10 @@ def test_a_kill_loses_only_the_steps_since_the_last_save(start, always_wins, mon
     kill(idle)
     idle = start(keep_learned=True)
     rest(idle)
-    assert (steps, base != tuned, len(replies_of(idle))) == ([2], True, 5)
+    assert (steps, base != tuned, len(replies_of(idle))) == ([2], True, 20)
     assert drafts(idle, [b"a", b"b"]) == [tuned, base]
     (entry,) = (cache / "tables").iterdir()
-    assert (entry.stat().st_mode & 0o777, len(list(entry.glob("*/reply-*")))) == (0o700, 5)
+    assert (entry.stat().st_mode & 0o777, len(list(entry.glob("*/reply-*")))) == (0o700, 20)
 
 
 @pytest.mark.thorough
@@ -422,7 +426,7 @@ def test_damaged_files_count_as_missing(start, always_wins, cache, caplog):
     kill(idle)
     idle = start(keep_learned=True)
     rest(idle)
-    assert (is_tuned(idle), len(replies_of(idle)), "while idle" in caplog.text) == (True, 5, False)
+    assert (is_tuned(idle), len(replies_of(idle)), "while idle" in caplog.text) == (True, 20, False)
 
 
 def test_the_disk_keeps_only_the_latest_salts(start, monkeypatch, cache):

@@ -16,6 +16,7 @@ from foredraft.engine.step import Outcome, Rows, TargetPass, select
 from foredraft.ops.device import HOST
 
 _MOST_ROWS = 1536  # of a request: up to a third are its prompt's last, and the rest its reply's first
+_MOST_PASS_ROWS = 128  # that wait to be copied together, since a copy in every step would cost a small model 1%
 _MOST_AT_ONCE = 4  # requests; a busier server has text to spare
 _COUNTED_REQUESTS = 256
 _LEAD = 2  # times the requests of the salt that is learned from, which another needs to take its place
@@ -29,17 +30,24 @@ class _Record:
     start: int
     end: int
     parts: list[Tensor] = field(default_factory=list)
+    passes: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # features and output, not yet in `parts`
+    num_pass_rows: int = 0
+    rows: list[int] = field(default_factory=list)  # its own, counted through those passes
 
 
 class Capture:
     def __init__(self, taps: Sequence[int], hidden_size: int) -> None:
         self.traffic: Traffic | None = None
         self._taps = list(taps)
+        self._pass_taps: Sequence[int] = ()
         self._most_rows = min(_MOST_ROWS, most_rows((len(taps) + 1) * hidden_size * STORED_DTYPE.itemsize))
         self._salts: deque[bytes] = deque(maxlen=_COUNTED_REQUESTS)
         self._records: dict[int, _Record | None] = {}  # by request; None for one that is left out
 
     def see(self, target_pass: TargetPass, outcomes: Sequence[Outcome], taps: Sequence[int]) -> None:
+        if (features := target_pass.features) is None:  # no request speculates
+            return
+        self._pass_taps = taps
         for outcome in outcomes:
             rows = outcome.rows
             id = rows.span.request_id
@@ -49,8 +57,12 @@ class Capture:
             if not record or (first := record.end - rows.span.num_cached) < 0:  # it was preempted, and has skipped rows
                 continue
             if path := outcome.path[first : record.start + self._most_rows - rows.span.num_cached]:
-                record.parts.append(self._states(target_pass, [rows.start + row for row in path], taps))
+                record.passes.append((features, target_pass.hidden))
+                record.rows += [record.num_pass_rows + rows.start + row for row in path]
+                record.num_pass_rows += len(target_pass.batch.tokens)
                 record.end += len(path)
+                if record.num_pass_rows >= _MOST_PASS_ROWS or not features.is_cpu:  # a GPU has no memory to spare
+                    self._copy(record)
 
     def release(self, reply: Reply) -> None:
         """A reply that was broken off counts as it is. A loop teaches little, so it is cut off."""
@@ -63,6 +75,7 @@ class Capture:
         if len(written) < _FEWEST_REPLY_TOKENS:
             return
         tokens = request.tokens[record.start : request.num_prompt_tokens] + written
+        self._copy(record)
         states = torch.cat(record.parts)
         if len(states) >= len(tokens):
             states = states[: len(tokens) - 1].clone()
@@ -99,9 +112,11 @@ class Capture:
             self._records.update(dict.fromkeys(self._records))
         return self.traffic
 
-    def _states(self, target_pass: TargetPass, rows: Sequence[int], taps: Sequence[int]) -> Tensor:
-        assert target_pass.features is not None, "a request that speculates gets its drafters' taps"
-        features = select(target_pass.features, rows)
-        if taps != self._taps:
+    def _copy(self, record: _Record) -> None:
+        if not record.passes:
+            return
+        features, hidden = (select(torch.cat(each), record.rows) for each in zip(*record.passes, strict=True))
+        if (taps := self._pass_taps) != self._taps:
             features = features.unflatten(1, (len(taps), -1))[:, [taps.index(tap) for tap in self._taps]].flatten(1)
-        return torch.cat([features, select(target_pass.hidden, rows)], dim=1).to(HOST, STORED_DTYPE)
+        record.parts.append(torch.cat([features, hidden], dim=1).to(HOST, STORED_DTYPE))
+        record.passes, record.rows, record.num_pass_rows = [], [], 0

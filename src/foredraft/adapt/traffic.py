@@ -43,6 +43,7 @@ class Tally:
     num_replies: int = 0
     num_new_tokens: int = 0  # since the last round
     num_losses: int = 0  # since the last win
+    num_learned: int = 0  # the replies with a number below it have been in a round that won
 
 
 class Traffic:
@@ -97,11 +98,16 @@ class Traffic:
         return None
 
     def settle(self, num_tokens: int, learned: list[Served], *, has_won: bool) -> None:
-        """After a round that so many new tokens had earned. What the weights have taken in is not learned again."""
+        """After a round that so many new tokens had earned.
+
+        A winner keeps only a part of its change, so a reply is learned again. It leaves with its second win.
+        """
         self.tally.num_new_tokens -= num_tokens
         self.tally.num_losses = 0 if has_won else self.tally.num_losses + 1
         if has_won:
-            self.replies = [reply for reply in self.replies if reply not in learned]
+            first = self.tally.num_learned
+            self.replies = [reply for reply in self.replies if reply.is_held_out or reply.number >= first]
+            self.tally.num_learned = learned[-1].number + 1
         self.is_in_use = False
         self._trim()
 
