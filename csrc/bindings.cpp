@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
       .value("BF16", Format::kBf16)
       .value("BF16_PAIRS", Format::kBf16Pairs)
       .value("FP16", Format::kFp16)
+      .value("SHORTS", Format::kShorts)
       .value("INT8", Format::kInt8)
       .value("MXFP4", Format::kMxfp4)
       .value("Q8_0", Format::kQ8_0)

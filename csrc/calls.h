@@ -274,7 +274,7 @@ class Kernels {
   }
 
   Multiply product_of(const Matrix& matrix) const {
-    const Multiply plain[] = {table_->fp32, table_->bf16, table_->bf16_pairs, table_->fp16};
+    const Multiply plain[] = {table_->fp32, table_->bf16, table_->bf16_pairs, table_->fp16, table_->shorts};
     return is_quantised(matrix.format) ? table_->integers : plain[static_cast<int>(matrix.format)];
   }
 
@@ -290,9 +290,8 @@ class Kernels {
       if (part->norm) num_normed = std::max(num_normed, normed_rows * depth);
       num_groups = std::max(num_groups, rows * ((part->stored_depth + kGroupSize - 1) / kGroupSize));
     }
-    static_assert(sizeof(InputGroup) <= kGroupSize * sizeof(Bf16));
-    float* converted = aligned_scratch_floats(num_groups * kGroupSize / 2 + num_normed);
-    float* normed = converted + num_groups * kGroupSize / 2;
+    float* converted = aligned_scratch_floats(num_groups * kConvertedFloats + num_normed);
+    float* normed = converted + num_groups * kConvertedFloats;
     const Epilogue epilogue = matrix.gate ? Epilogue::kGate : add ? Epilogue::kAdd : Epilogue::kStore;
     Strided columns = {output.data(), extent(output, 1)};
     bool prepared = false;

@@ -47,9 +47,11 @@ ArmFeatures arm_features() {
 #endif
 
 [[maybe_unused]] KernelTable extended(KernelTable table, Multiply integers, RoundedProduct rounded = nullptr,
-                                      Multiply pairs = nullptr, Attend attend_in_pairs = nullptr) {
+                                      Multiply shorts = nullptr, Multiply pairs = nullptr,
+                                      Attend attend_in_pairs = nullptr) {
   table.integers = integers;
   table.rounded_product = rounded;
+  table.shorts = shorts;
   table.bf16_pairs = pairs;
   table.attend_in_pairs = attend_in_pairs;
   return table;
@@ -61,11 +63,11 @@ std::optional<KernelTable> table_for(const std::string& isa) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (isa == "avx512-bf16" && vnni && __builtin_cpu_supports("avx512bf16"))
-    return extended(kAvx512, kAvx512Winograd, kAvx512VnniRounded, kAvx512Bf16, kAvx512Bf16Attend);
-  if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded);
+    return extended(kAvx512, kAvx512Winograd, kAvx512VnniRounded, kAvx512VnniShorts, kAvx512Bf16, kAvx512Bf16Attend);
+  if (isa == "avx512-vnni" && vnni) return extended(kAvx512, kAvx512Vnni, kAvx512VnniRounded, kAvx512VnniShorts);
   if (isa == "avx512" && avx512) return kAvx512;
 #ifndef FOREDRAFT_NO_AVX_VNNI
-  if (isa == "avx-vnni" && avx2 && leaf_has(7, 1, 0, 4)) return extended(kAvx2, kAvxVnni, kAvxVnniRounded);
+  if (isa == "avx-vnni" && avx2 && leaf_has(7, 1, 0, 4)) return extended(kAvx2, kAvxVnni, kAvxVnniRounded, kAvxVnniShorts);
 #endif
   if (isa == "avx2" && avx2) return kAvx2;
 #endif

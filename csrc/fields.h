@@ -14,6 +14,12 @@ Number read_number(const std::uint8_t* source) {
   return number;
 }
 
+inline float from_bits(std::uint32_t bits) { return read_number<float>(reinterpret_cast<const std::uint8_t*>(&bits)); }
+
+inline float from_bf16(const std::uint8_t* source) {
+  return from_bits(std::uint32_t(read_number<std::uint16_t>(source)) << 16);
+}
+
 // A field is named by `before`, the bytes that the column has in earlier fields.
 template <class Byte>
 class Column {

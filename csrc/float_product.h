@@ -25,6 +25,29 @@ void multiply_floats(const LinearArgs& args, const float* input, const char* wei
   }
 }
 
+// One row, against kStreams panels that lie `apart` bytes apart.
+template <class T>
+inline __attribute__((always_inline)) void add_streams(const float* values, const char* weights, Index depth,
+                                                       Index apart, Pair (&sums)[kStreams]) {
+  constexpr Index steps_per_line = kPanel * Index(sizeof(T)) < kCacheLine ? kCacheLine / (kPanel * sizeof(T)) : 1;
+  const auto step = [&](Index k, bool fetches) __attribute__((always_inline)) {
+    const Vec value = splat(values[k]);
+#pragma GCC unroll 4
+    for (Index stream = 0; stream < kStreams; ++stream) {
+      const T* source = reinterpret_cast<const T*>(weights + stream * apart) + k * kPanel;
+      if (fetches) prefetch_stream(source, kPanel * sizeof(T));
+      const Pair own = load_pair(source);
+      sums[stream] = {add_products<T>(value, own.first, sums[stream].first),
+                      add_products<T>(value, own.second, sums[stream].second)};
+    }
+  };
+  Index k = 0;
+  for (; k + steps_per_line <= depth; k += steps_per_line)
+#pragma GCC unroll 4
+    for (Index offset = 0; offset < steps_per_line; ++offset) step(k + offset, offset == 0);
+  for (; k < depth; ++k) step(k, false);
+}
+
 // The input stays fp32, and the weights are widened to it.
 template <class T>
 struct WidenedProduct {
@@ -41,26 +64,9 @@ struct WidenedProduct {
 
   static void multiply_row(const LinearArgs& args, const void* input, const char* weights, Index row, Index panel,
                            Index spacing) {
-    constexpr Index steps_per_line = kPanel * Index(sizeof(T)) < kCacheLine ? kCacheLine / (kPanel * sizeof(T)) : 1;
     const float* values = static_cast<const float*>(input) + row * args.depth;
-    const Index depth = args.depth, apart = spacing * args.panel_bytes;
     Pair sums[kStreams] = {};
-    const auto step = [&](Index k, bool fetches) __attribute__((always_inline)) {
-      const Vec value = splat(values[k]);
-#pragma GCC unroll 4
-      for (Index stream = 0; stream < kStreams; ++stream) {
-        const T* source = reinterpret_cast<const T*>(weights + stream * apart) + k * kPanel;
-        if (fetches) prefetch_stream(source, kPanel * sizeof(T));
-        const Pair own = load_pair(source);
-        sums[stream] = {add_products<T>(value, own.first, sums[stream].first),
-                        add_products<T>(value, own.second, sums[stream].second)};
-      }
-    };
-    Index k = 0;
-    for (; k + steps_per_line <= depth; k += steps_per_line)
-#pragma GCC unroll 4
-      for (Index offset = 0; offset < steps_per_line; ++offset) step(k + offset, offset == 0);
-    for (; k < depth; ++k) step(k, false);
+    add_streams<T>(values, weights, args.depth, spacing * args.panel_bytes, sums);
 #pragma GCC unroll 4
     for (Index stream = 0; stream < kStreams; ++stream) finish_row(args, row, panel + stream * spacing, sums[stream]);
   }

@@ -92,6 +92,10 @@ struct InputGroup {
   std::uint32_t negated_sums[3];  // of its values: all, and each half
 };
 
+// What a group of inputs may take in any converted form. The largest is 16-bit integers with a scale.
+constexpr Index kConvertedFloats = kGroupSize / 2 + 1;
+static_assert(sizeof(InputGroup) <= kConvertedFloats * sizeof(float));
+
 struct LinearArgs {
   const float* input;         // [rows, depth]
   const void* panels;         // [matrices, num_panels, panel_bytes], as in layouts.h
@@ -100,7 +104,7 @@ struct LinearArgs {
   const std::int32_t* order;  // [matrices, stored_depth]: the input of each quantised weight, or -1 for zero; or null
   Strided output;             // [rows, width]
   float* normed;              // scratch: [threads, depth], and a row for each of the input's unless it is converted
-  void* converted;            // scratch: for each row, an InputGroup or 32 bf16 for each group of the stored depth
+  void* converted;            // scratch: for each row, kConvertedFloats for each group of the stored depth
   Format format;
   Index rows, depth, stored_depth, width, num_panels, panel_bytes;
   float epsilon;
@@ -277,10 +281,12 @@ struct KernelTable {
   void (*best)(const BestArgs&, int threads);
   RoundedProduct rounded_product = nullptr;  // only where it is faster than fp32
   Attend attend_in_pairs = nullptr;          // for a bf16 or 8-bit cache
+  Multiply shorts = nullptr;                 // for bf16 weights, where `rounded_product` is
 };
 
 extern const KernelTable kPortable, kAvx2, kAvx512, kNeon;
 extern const Multiply kAvxVnni, kAvx512Vnni, kAvx512Winograd, kAvx512Bf16, kNeonDotprod, kNeonI8mm;
+extern const Multiply kAvxVnniShorts, kAvx512VnniShorts;
 extern const Attend kAvx512Bf16Attend;
 extern const RoundedProduct kAvxVnniRounded, kAvx512VnniRounded;
 

@@ -4,6 +4,8 @@
 // 1, 2 or 4 bytes of every column side by side, so that a vector reads one for each lane. The exception is bf16 that is
 // to be widened, where the panel's two halves take turns.
 //
+// bf16 may also be kept as 16-bit integers, in spans: an fp32 scale, and then fields of two neighbouring weights.
+//
 // A quantised panel is a sequence of blocks: a header, then the codes of each group of 32 weights. A weight stands for
 // scale * (code - centre) - minimum, or has one of 16 levels in the place of code - centre. Codes lie in fields of 4
 // bytes, whose bytes are four neighbouring weights, a step:
@@ -22,10 +24,12 @@ using Index = std::int64_t;
 
 constexpr Index kGroupSize = 32;  // weights that are summed in whole numbers, and inputs that share a scale
 constexpr Index kGroupSteps = kGroupSize / 4;
+constexpr Index kSpanSize = 256;      // 16-bit integers that share a scale
+constexpr float kSpanLength = 32767;  // the most that a span of weights has, as a vector
 
 // clang-format off
 enum class Format {
-  kFp32, kBf16, kBf16Pairs, kFp16,
+  kFp32, kBf16, kBf16Pairs, kFp16, kShorts,
   kInt8, kMxfp4,
   kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K, kIq4Nl, kIq4Xs,
   kU4G32, kU4G64, kU4G128, kU8G32, kU8G64, kU8G128, kWide, kWideMin,
@@ -122,6 +126,7 @@ struct Layout {
 // What one column of this many weights takes in a panel.
 [[gnu::always_inline]] constexpr Index column_bytes(Format format, Index depth) {
   if (format == Format::kFp32) return 4 * depth;
+  if (format == Format::kShorts) return 2 * (depth + depth % 2) + 4 * ((depth + kSpanSize - 1) / kSpanSize);
   if (!is_quantised(format)) return 2 * (format == Format::kBf16Pairs ? depth + depth % 2 : depth);
   const Layout layout = layout_of(format);
   const Index block = layout.groups * kGroupSize;

@@ -10,12 +10,6 @@ namespace {
 
 using Stored = Column<const std::uint8_t>;
 
-float from_bits(std::uint32_t bits) { return read_number<float>(reinterpret_cast<const std::uint8_t*>(&bits)); }
-
-float from_bf16(const std::uint8_t* source) {
-  return from_bits(std::uint32_t(read_number<std::uint16_t>(source)) << 16);
-}
-
 float from_fp16(std::uint32_t bits) {
   const std::uint32_t size = bits & 0x7fff;
   const float number = size < 0x400 ? size * 0x1p-24f : from_bits((size << 13) + ((size < 0x7c00 ? 112 : 224) << 23));
@@ -77,6 +71,12 @@ void unpack_blocks(const Layout& layout, Stored stored, Index depth, float* outp
   }
 }
 
+float from_span(Stored stored, Index index) {
+  stored.skip(column_bytes(Format::kShorts, index / kSpanSize * kSpanSize));
+  const std::uint8_t* pair = stored.field(4 + index % kSpanSize / 2 * 4, 4);
+  return stored.read<float>(0) * read_number<std::int16_t>(pair + index % 2 * 2);
+}
+
 }  // namespace
 
 void unpack_column(const std::uint8_t* panels, Format format, Index lanes, Index depth, Index column, float* output) {
@@ -87,6 +87,7 @@ void unpack_column(const std::uint8_t* panels, Format format, Index lanes, Index
     if (format == Format::kFp16) output[i] = from_fp16(stored.read<std::uint16_t>(2 * i));
     if (format == Format::kBf16) output[i] = from_bf16(stored.bf16_field(2 * i));
     if (format == Format::kBf16Pairs) output[i] = from_bf16(stored.field(i / 2 * 4, 4) + i % 2 * 2);
+    if (format == Format::kShorts) output[i] = from_span(stored, i);
   }
 }
 

@@ -1,7 +1,9 @@
-// Moves a matrix's own bits into panels. Nothing is rounded.
+// Moves a matrix's own bits into panels. Only bf16 that becomes 16-bit integers is rounded.
 #include "packing.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "fields.h"
 #include "team.h"
@@ -114,6 +116,27 @@ void write_header(const Byte* block, const Byte* later, const Byte* scale, Targe
   target.skip(layout.header_bytes());
 }
 
+// The scale is a power of two, so all but the weights far below the span's usual size keep every bit.
+void write_span(const Byte* weights, Index count, Target target) {
+  static_assert(kSpanSize == kWeightsPerTurn);
+  float numbers[kSpanSize] = {};
+  for (Index i = 0; i < count; ++i) numbers[i] = from_bf16(weights + 2 * i);
+  double squares[8] = {};
+  for (Index first = 0; first < kSpanSize; first += 8)
+    for (Index i = 0; i < 8; ++i) squares[i] += double(numbers[first + i]) * numbers[first + i];
+  const double length = std::sqrt(std::accumulate(squares, squares + 8, 0.0));
+  const bool finite = std::isfinite(length);
+  const int exponent = finite && length > 0 ? std::max(std::ilogb(length / kSpanLength) + 1, -126) : 0;
+  const float scale = finite ? std::ldexp(1.0f, exponent) : NAN, inverse = std::ldexp(1.0f, -exponent);
+  std::uint16_t shorts[kSpanSize];
+  for (Index i = 0; i < kSpanSize; ++i) {  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    const float rounded = numbers[i] * inverse + 12582912.0f;
+    shorts[i] = read_number<std::uint32_t>(reinterpret_cast<const Byte*>(&rounded));
+  }
+  target.write(0, &scale, 4);
+  for (Index i = 0; i < count; i += 2) target.write(4 + 2 * i, shorts + i, 4);
+}
+
 // Writes the row's weights from `begin`, where the target is, up to `end`.
 template <Format F>
 void pack_part(const Byte* row, const Byte* scales, Index begin, Index end, Target target) {
@@ -126,6 +149,8 @@ void pack_part(const Byte* row, const Byte* scales, Index begin, Index end, Targ
       write_header<F>(block, later, has_scales_apart(F) ? scales + first / size * 2 : nullptr, target);
       for (Index group = 0; group < layout_of(F).groups; ++group) write_codes<F>(block, later, group, target);
     }
+  } else if constexpr (F == Format::kShorts) {
+    write_span(row + 2 * begin, end - begin, target);
   } else if constexpr (F == Format::kBf16Pairs) {
     for (Index i = begin; i + 1 < end; i += 2) target.write(2 * (i - begin), row + 2 * i, 4);
     if (end % 2) {

@@ -25,7 +25,7 @@ inline Ints dot<Dots::kNarrow>(Ints sums, Bytes weights, Bytes inputs) {
 }  // namespace
 }  // namespace foredraft
 
-#include "rounded_product.h"
+#include "short_product.h"
 #include "table.h"
 
 namespace foredraft {
@@ -34,11 +34,12 @@ inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
   return sums + (Bits)_mm256_madd_epi16((__m256i)left, (__m256i)right);
 }
 
-constexpr KernelTable with_rounded_product(KernelTable table) {
+constexpr KernelTable with_shorts(KernelTable table) {
   table.rounded_product = rounded_product;
+  table.shorts = linear<ShortProduct>;
   return table;
 }
 }  // namespace
 }  // namespace foredraft
 
-const foredraft::KernelTable foredraft::kAvx2 = with_rounded_product(kTable);
+const foredraft::KernelTable foredraft::kAvx2 = with_shorts(kTable);

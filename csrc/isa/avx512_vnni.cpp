@@ -1,6 +1,6 @@
 #include "avx512_vnni.h"
 #include "integer_product.h"
-#include "rounded_product.h"
+#include "short_product.h"
 
 namespace foredraft {
 namespace {
@@ -11,4 +11,5 @@ inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
 }  // namespace foredraft
 
 const foredraft::Multiply foredraft::kAvx512Vnni = kIntegerProduct;
+const foredraft::Multiply foredraft::kAvx512VnniShorts = linear<ShortProduct>;
 const foredraft::RoundedProduct foredraft::kAvx512VnniRounded = rounded_product;

@@ -13,7 +13,7 @@ inline Ints dot<Dots::kUnsigned>(Ints sums, Bytes weights, Bytes inputs) {
 }  // namespace foredraft
 
 #include "integer_product.h"
-#include "rounded_product.h"
+#include "short_product.h"
 
 namespace foredraft {
 namespace {
@@ -24,4 +24,5 @@ inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
 }  // namespace foredraft
 
 const foredraft::Multiply foredraft::kAvxVnni = kIntegerProduct;
+const foredraft::Multiply foredraft::kAvxVnniShorts = linear<ShortProduct>;
 const foredraft::RoundedProduct foredraft::kAvxVnniRounded = rounded_product;

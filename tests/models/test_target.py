@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from foredraft import LLM
 from foredraft.ops.formats import Format
+from tests.ops.weights import assert_kept
 from tests.support import tiny
 from tests.support.architectures import check_logits
 from tests.support.engines import SMOLLM2_135M, greedy, loaded_target, logits_in_chunks
@@ -114,11 +115,12 @@ def test_shards_load_like_one_file(tmp_path, tiny_llama):
 
 
 @pytest.mark.parametrize(("stored", "kept"), [(torch.float16, Format.FP16), (torch.bfloat16, Format.BF16)])
-def test_auto_precision_rounds_no_weight(tmp_path, stored, kept):
+def test_auto_precision_keeps_the_stored_numbers(tmp_path, stored, kept):
     reference = tiny.target().to(stored)
     target = loaded_target(tiny.save_target(tmp_path, reference)).target
     assert target.format is kept
-    assert torch.equal(target.head.rows(range(tiny.VOCAB_SIZE)), reference.lm_head.weight.float())
+    as_shorts = kept is Format.BF16 and target.ops.layout.endswith("shorts")
+    assert_kept(target.head.rows(range(tiny.VOCAB_SIZE)), reference.lm_head.weight.float(), as_shorts)
 
 
 @pytest.mark.real_model

@@ -10,6 +10,7 @@ import numpy as np
 from foredraft.core.batch import CONTEXT, PAGE_SIZE, Batch, Span, pages_for
 from foredraft.ops import _native, formats
 from foredraft.ops.cpu import supported_instruction_sets
+from foredraft.ops.cpu.panels import BF16_FORMATS
 from foredraft.ops.int8_cache import SCALE_ROWS
 from foredraft.ops.protocol import DeltaShape, Scan
 
@@ -163,8 +164,8 @@ def finite_bytes(*shape):
 
 def matrix(case, format, *, gated=False, count=1, ordered=False, rest=None):
     lanes, depth = _native.Kernels(case.isa, 1).lanes, case.depth
-    if format == Format.BF16 and case.isa == "avx512-bf16":
-        format = Format.BF16_PAIRS
+    if format in (Format.BF16, Format.SHORTS):
+        format = BF16_FORMATS.get(case.isa, Format.BF16)
     stored_depth = 32 * -(-depth // 32) if ordered else depth
     num_panels = -(-case.width // (lanes if gated else 2 * lanes))
     orders = from_the_end(count * stored_depth, depth + 1).astype(np.int32).reshape(count, -1) - 1
@@ -208,7 +209,8 @@ def grouped_linear(case, *, format, ordered=False):
 
 def pack(case, *, format, gated=False):
     """The last row goes to the last column."""
-    source, lanes = formats.Format[format.name.removesuffix("_PAIRS")], _native.Kernels(case.isa, 1).lanes
+    source = formats.Format.BF16 if format in BF16_FORMATS.values() else formats.Format[format.name]
+    lanes = _native.Kernels(case.isa, 1).lanes
     groups = -(-case.depth // source.group_size)
     num_panels = -(-case.width // (lanes if gated else 2 * lanes))
     rows = num_panels * lanes if gated else case.width

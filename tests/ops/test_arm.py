@@ -10,7 +10,7 @@ import pytest
 from foredraft.ops import _native
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-NUM_CASES = len(_native.Format) - 1 + 4  # a product in each format but pairs of bf16, and attention in four
+NUM_CASES = len(_native.Format) - 2 + 4  # a product in each format but x86's two for bf16, and attention in four
 PROCESSORS = {
     "cortex-a53": ["neon"],
     "neoverse-n1": ["neon", "neon-dotprod"],

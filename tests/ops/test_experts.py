@@ -7,10 +7,11 @@ from foredraft.ops.formats import Format
 from foredraft.ops.protocol import SILU, Expert, Gate, Routing
 from foredraft.ops.reference import TorchOps
 from foredraft.ops.weight import Weight
-from tests.ops.weights import weight_in
+from tests.ops.weights import SHORT_SETS, weight_in
 from tests.support.gpu import KERNELS, kernels, on, with_their_tiers
 
 BACKENDS = {"torch": TorchOps()} | {name: kernels(name, 3) for name in KERNELS}
+BF16_ERRORS = {"avx512-bf16": 0.06, "cuda": 0.06} | dict.fromkeys(SHORT_SETS, 3e-3)
 
 
 def mixture(dtype):
@@ -52,7 +53,7 @@ def test_experts_give_the_weighted_sum_of_the_chosen_ones(backend, dtype, per_to
         experts.add_to(*(on(BACKENDS[backend], each) for each in (residual, inputs, scores))).cpu(),
         expected.float(),
         rtol=0,
-        atol=0.06 if backend in ("avx512-bf16", "cuda") and dtype == torch.bfloat16 else 2e-5,
+        atol=BF16_ERRORS.get(backend, 2e-5) if dtype == torch.bfloat16 else 2e-5,
     )
 
 

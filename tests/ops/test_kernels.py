@@ -17,7 +17,7 @@ from foredraft.ops.formats import COMMON_FORMATS, Format
 from foredraft.ops.protocol import GELU, SILU, Gate, HeadNorms, Norm, Scoring
 from foredraft.ops.reference import TorchOps
 from foredraft.ops.weight import Weight
-from tests.ops.weights import weight_in
+from tests.ops.weights import SHORT_SETS, assert_kept, weight_in
 from tests.support.gpu import KERNELS, kernels, on, with_their_tiers
 from tests.support.strategies import path_to, tree_parents
 
@@ -59,6 +59,8 @@ def test_linear_matches_its_twin(isa, format, rows, depth, width, biased, normed
     inputs = seen = torch.randn(rows, depth)
     tolerance = 0.03 if isa == "cuda" and format is not Format.FP32 else 2e-5  # its operands and sums are bf16
     rounds = (isa, format) == ("avx512-bf16", Format.BF16)
+    if format is Format.BF16 and isa in SHORT_SETS:
+        tolerance = 3e-4
     if isa != "cuda" and (rounds or format.rounds_inputs):
         # A norm's last bit may decide which way an input rounds, so the twin takes the kernel's own.
         twin = replace(twin, norm=None)
@@ -139,7 +141,8 @@ def test_the_gate_survives_extreme_inputs(isa):
 @every_format
 def test_packed_rows_are_the_embedding(isa, format):
     table, ids = weight_in(format, torch.randn(77, 19)), [76, 0, 33, 33, 16, 31]
-    assert torch.equal(kernels(isa).pack([table]).rows(ids).cpu(), table.floats()[ids])
+    as_shorts = format is Format.BF16 and isa in SHORT_SETS
+    assert_kept(kernels(isa).pack([table]).rows(ids).cpu(), table.floats()[ids], as_shorts)
 
 
 @every_backend

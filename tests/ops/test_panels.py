@@ -12,7 +12,7 @@ from foredraft.ops.formats import BLOCK_FORMATS, GGUF_FORMATS, Format, rounded_i
 from foredraft.ops.protocol import SILU, Expert, Norm, Routing
 from foredraft.ops.reference import TorchOps
 from foredraft.ops.weight import Weight
-from tests.ops.weights import weight_in
+from tests.ops.weights import SHORT_SETS, weight_in
 
 every_isa = pytest.mark.parametrize("isa", supported_instruction_sets())
 
@@ -59,6 +59,35 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(format):
         assert_near(linear(signs), signs @ weight.floats().T)
         assert torch.equal(linear(signs.repeat(8, 1)), linear(signs).repeat(8, 1))
         assert linear(signs.index_fill(1, torch.tensor(40), torch.nan)).isnan().all()
+
+
+@pytest.mark.parametrize("isa", SHORT_SETS)
+@pytest.mark.parametrize("depth", [1, 255, 513, 600])
+def test_bf16_in_whole_numbers_is_far_finer_than_bf16_and_no_row_depends_on_another(isa, depth):
+    sizes = 10.0 ** torch.linspace(-12, 12, 135)[:, None]
+    weights, inputs = (sizes * torch.randn(135, depth)).bfloat16(), torch.randn(71, depth)
+    linear = CpuOps(1, isa).pack([Weight.of(weights)])
+    kept, together = linear.rows(range(135)), linear(inputs)
+    assert (kept == weights).float().mean() > 0.85
+    assert ((kept - weights) / sizes).abs().max() < 6e-4
+    exact, coarse = (each.double() @ weights.double().T for each in (inputs, inputs.bfloat16()))
+    assert ((together - exact) / sizes.T).norm() < 0.1 * ((coarse - exact) / sizes.T).norm()
+    for rows in (1, 2, 3, 8, 13):
+        assert torch.equal(linear(inputs[-rows:]), together[-rows:]), rows
+    assert torch.equal(CpuOps(3, isa).pack([Weight.of(weights)])(inputs), together)
+
+
+@pytest.mark.parametrize("isa", SHORT_SETS)
+def test_bf16_in_whole_numbers_neither_overflows_nor_hides_a_nan(isa):
+    # A row is parallel to its own column, and the columns' lengths cover all between two powers of two.
+    lines = torch.stack([(torch.arange(256) < count).float() for count in range(257)])
+    for sign in (1, -1):
+        linear = CpuOps(1, isa).pack([Weight.of((sign * 255 / 256 * lines).bfloat16())])
+        torch.testing.assert_close(linear(lines), sign * 255 / 256 * lines @ lines.T, rtol=2e-4, atol=0)
+    for number in (torch.nan, torch.inf):
+        spoiled = lines.index_fill(1, torch.tensor(40), number)
+        assert not linear(spoiled).isfinite().any()
+        assert not CpuOps(1, isa).pack([Weight.of(spoiled.bfloat16())])(lines).isfinite().any()
 
 
 def test_panels_are_hardly_larger_than_a_gguf_file():

@@ -4,9 +4,21 @@ from dataclasses import replace
 
 import torch
 
-from foredraft.ops import blocks
+from foredraft.ops import _native, blocks
+from foredraft.ops.cpu import supported_instruction_sets
+from foredraft.ops.cpu.panels import BF16_FORMATS
 from foredraft.ops.formats import Format
 from foredraft.ops.weight import Weight
+
+SHORT_SETS = [isa for isa in supported_instruction_sets() if BF16_FORMATS.get(isa) is _native.Format.SHORTS]
+"""Those that multiply bf16 weights as 16-bit integers."""
+
+
+def assert_kept(rows, numbers, as_shorts):
+    """Exactly, or in 16-bit integers to one part in 32,767 of a row's length."""
+    allowed = numbers.norm(dim=1, keepdim=True) / 32767 if as_shorts else 0
+    assert rows.shape == numbers.shape
+    assert ((rows - numbers).abs() <= allowed).all()
 
 
 def weight_in(format, matrix):

@@ -88,7 +88,8 @@ int main() {
   for (const char* isa : {"neon", "neon-dotprod", "neon-i8mm"}) {
     if (!table_for(isa)) continue;
     for (int format = 0; format < kNumFormats; ++format)
-      if (Format(format) != Format::kBf16Pairs) compare(isa, "product", product, Format(format));
+      if (Format(format) != Format::kBf16Pairs && Format(format) != Format::kShorts)
+        compare(isa, "product", product, Format(format));
     for (Format format : {Format::kFp32, Format::kBf16, Format::kFp16, Format::kInt8})
       compare(isa, "attention", attention, format);
   }

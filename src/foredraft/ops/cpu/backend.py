@@ -16,7 +16,7 @@ from foredraft.ops import _native
 from foredraft.ops.cpu.experts import PackedExperts
 from foredraft.ops.cpu.linear import PackedLinear, SeparatelyGated
 from foredraft.ops.cpu.mixers import NativeCacheLayer, NativeConvolution, NativeDeltaRule
-from foredraft.ops.cpu.panels import FORMATS, Arena, Bytes, Packer, Panels, checked_count, share_panels
+from foredraft.ops.cpu.panels import BF16_FORMATS, FORMATS, Arena, Bytes, Packer, Panels, checked_count, share_panels
 from foredraft.ops.cpu.replay import Recordings
 from foredraft.ops.cpu.rowwise import NativeRowwise
 from foredraft.ops.device import HOST
@@ -76,7 +76,7 @@ class CpuOps(NativeRowwise):
         self.description = f"cpu ({isa})"
         self.draft_precision = "auto" if isa == "portable" else "int8"  # which it has no dot product for
         super().__init__(_native.Kernels(isa, threads))
-        self._packer = Packer(self.kernels, isa == "avx512-bf16", Arena())
+        self._packer = Packer(self.kernels, BF16_FORMATS.get(isa, _native.Format.BF16), Arena())
         self.layout = self._packer.layout
         self._free_cores = free_cores
 

@@ -18,6 +18,11 @@ from foredraft.ops.weight import Weight
 
 FORMATS = (*COMMON_FORMATS, Format.FP16, *BLOCK_FORMATS)
 
+BF16_FORMATS = {"avx512-bf16": _native.Format.BF16_PAIRS} | dict.fromkeys(
+    ("avx512-vnni", "avx-vnni", "avx2"), _native.Format.SHORTS
+)
+"""For the instruction sets that multiply two 16-bit numbers in a lane. The others widen bf16 to fp32."""
+
 _ARENA_BYTES = 256 << 20
 _CACHE_LINE_BYTES = 64
 
@@ -42,17 +47,17 @@ class Arena:
 @dataclass(frozen=True)
 class Packer:
     kernels: _native.Kernels
-    pairs_bf16: bool  # whether the kernels multiply two bf16 numbers in a lane
+    bf16_format: _native.Format
     arena: Arena
 
     @property
     def layout(self) -> str:
         """Packers of one build that agree on this write the same bytes."""
-        return f"{self.kernels.lanes}{'-pairs' if self.pairs_bf16 else ''}"
+        return f"{self.kernels.lanes}-{self.bf16_format.name.lower()}"
 
     def native_format(self, format: Format) -> _native.Format:
         kept = kept_format(format)
-        return _native.Format["BF16_PAIRS" if kept is Format.BF16 and self.pairs_bf16 else kept.name]
+        return self.bf16_format if kept is Format.BF16 else _native.Format[kept.name]
 
 
 def kept_format(format: Format) -> Format:
