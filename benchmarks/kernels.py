@@ -24,9 +24,9 @@ from pathlib import Path
 import torch
 
 from foredraft.bench.bandwidth import readers, step_bytes
-from foredraft.bench.results import processor_name
 from foredraft.core.batch import Batch, Span, chain_parents, pages_for
 from foredraft.core.config import EngineConfig
+from foredraft.core.processor import processor_name
 from foredraft.engine.loading import load
 from foredraft.ops.cpu import supported_instruction_sets
 from foredraft.target.decoder import Target
