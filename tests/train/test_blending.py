@@ -90,7 +90,7 @@ def test_a_run_that_finished_without_a_share_exports_all_that_it_learned(tiny_ll
 @pytest.mark.slow
 def test_a_run_that_needs_all_of_its_change_keeps_it(tiny_llama, first, tmp_path, monkeypatch):
     compared, best_share = [], blending.best_share
-    monkeypatch.setattr(blending, "best_share", lambda counts: compared.extend(counts) or best_share(counts))
+    monkeypatch.setattr(blending, "best_share", lambda counts, usual: compared.extend(counts) or best_share(counts))
     results = train(tiny_llama, tmp_path, 110, init=str(first), pool=PromptPool(PROMPTS[4:7], PROMPTS[4:7]))
     assert (len(compared), record_of(tmp_path)["kept_share"]) == (3, 1)
     assert not any("Kept" in line for line in results)
@@ -160,7 +160,7 @@ def test_a_run_that_is_stopped_while_choosing_loses_no_step(tiny_llama, first, f
 @pytest.mark.slow
 def test_a_share_is_chosen_again_only_for_new_weights(tiny_llama, first, forgetful, tmp_path, monkeypatch, caplog):
     folder, options = copy_run(forgetful[0], tmp_path / "longer"), {"init": str(first), **FORGETTING}
-    monkeypatch.setattr(blending, "best_share", lambda counts: 0.5 if len(counts) == 3 else 1)
+    monkeypatch.setattr(blending, "best_share", lambda counts, usual: 0.5 if len(counts) == 3 else 1)
     train(tiny_llama, folder, 151, **options)
     assert record_of(folder)["kept_share"] == 0.25
     assert caplog.text.count("too short for a step") == 1
@@ -200,3 +200,9 @@ def test_shares_are_compared_on_the_same_parts_and_the_parameters_are_put_back(
 def test_learning_is_given_up_only_for_a_gain_that_is_more_than_luck(gains, expected):
     counts = [dict.fromkeys(blending.KEPT_SHARES, 50) | {0.5: 50 + gain} for gain in gains]
     assert blending.best_share(counts) == expected
+
+
+@pytest.mark.parametrize(("gains", "expected"), [([9, 9], 0.5), ([9, -8, 1], 0.5), ([3, 4, 2], 1.0)])
+def test_a_run_from_a_fit_keeps_half_unless_another_share_is_clearly_ahead(gains, expected):
+    counts = [dict.fromkeys(blending.KEPT_SHARES, 20) | {1.0: 20 + gain} for gain in gains]
+    assert blending.best_share(counts, blending.USUAL_SHARE_FOR_A_FIT) == expected

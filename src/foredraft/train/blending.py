@@ -18,6 +18,7 @@ from foredraft.adapt.descent.parameters import Parameters
 from foredraft.adapt.samples import Sample, load_group
 
 KEPT_SHARES = (1.0, 0.75, 0.5, 0.25)  # of the change
+USUAL_SHARE_FOR_A_FIT = 0.5  # a run too short to tell the shares apart has too few replies to keep more
 
 _FEWEST_PARTS = 3
 
@@ -61,13 +62,13 @@ def compare_shares(
         _interpolate(parameters, first, learned, 1)
 
 
-def best_share(counts: Sequence[Mapping[float, int]]) -> float:
-    """The one that gains most over keeping all, less a standard error, so that luck seldom discards learning."""
+def best_share(counts: Sequence[Mapping[float, int]], usual: float = 1.0) -> float:
+    """The one that gains most over the usual one, less a standard error, so that luck seldom decides."""
     if len(counts) < _FEWEST_PARTS:
-        return 1.0
+        return usual
 
     def sure_gain(share: float) -> float:
-        gains = [right[share] - right[1] for right in counts]
+        gains = [right[share] - right[usual] for right in counts]
         return float(statistics.mean(gains) - statistics.stdev(gains) / len(gains) ** 0.5)
 
     return max(KEPT_SHARES, key=sure_gain)

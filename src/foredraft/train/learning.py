@@ -41,7 +41,14 @@ class Progress:
 
 
 class Learner:
-    def __init__(self, parameters: Parameters, recipe: Recipe, path: Path, blend_with: Path | None = None) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        recipe: Recipe,
+        path: Path,
+        blend_with: Path | None = None,
+        usual_share: float = 1.0,
+    ) -> None:
         """Goes on from the checkpoint at `path`, if there is one. `blend_with` is the start of a run with `--init`."""
         self.parameters = parameters
         self.progress = Progress()
@@ -49,6 +56,7 @@ class Learner:
         self._recipe = recipe
         self._path = path
         self._blend_with = blend_with
+        self._usual_share = usual_share
         self._optimizer = Soap(parameters.values, recipe, parameters.ops)
         if path.exists():
             groups, note = load_groups(path)
@@ -98,9 +106,8 @@ class Learner:
             self._save()
             self.is_blending = True
             left = blending_seconds - (time.monotonic() - started - progress.seconds)
-            progress.kept_share = blending.best_share(
-                blending.compare_shares(self.parameters, blend_with, held_out, self.draft_tokens, left, report)
-            )
+            counts = blending.compare_shares(self.parameters, blend_with, held_out, self.draft_tokens, left, report)
+            progress.kept_share = blending.best_share(counts, self._usual_share)
             self.is_blending = False
             progress.seconds = time.monotonic() - started
         if finishes:
@@ -130,7 +137,8 @@ class Learner:
         if not math.isfinite(loss := float(sum(losses)) / len(losses)):
             raise TrainingError(f"the loss is {loss} at step {progress.steps + 1}; check the target's weights")
         progress.steps += 1
-        progress.finished_in, progress.kept_share = 0.0, 1.0  # both were of the weights before this step
+        progress.finished_in = 0.0  # this and the share were of the weights before this step
+        progress.kept_share = self._usual_share
         progress.loss += (loss - progress.loss) / min(progress.steps, 20)
         remaining_share = 1 - progress.seconds / total if 0 < progress.seconds < total else 1
         self._optimizer.step(min(1, progress.steps / _WARM_UP_STEPS, remaining_share / _DECAY_SHARE))

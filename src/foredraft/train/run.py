@@ -20,7 +20,7 @@ from foredraft.drafters.selection import Selected
 from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import load_target
 from foredraft.layers.precision import PRECISIONS
-from foredraft.train import budget, calibrating, export
+from foredraft.train import blending, budget, calibrating, export
 from foredraft.train.ancestor import Ancestor
 from foredraft.train.design import Design
 from foredraft.train.folder import RunFolder
@@ -179,8 +179,8 @@ class Run:
         recipe = self._job.recipe.for_blocks_of(self._spec.trained_tokens)
         if self._design.is_fitted:
             recipe = recipe.for_a_fit()
-        has_much_to_forget = self._job.init and not self._is_fitted
-        return Learner(parameters, recipe, self._folder.progress_path, blend_with=path if has_much_to_forget else None)
+        usual_share = blending.USUAL_SHARE_FOR_A_FIT if self._is_fitted else 1.0
+        return Learner(parameters, recipe, self._folder.progress_path, path if self._job.init else None, usual_share)
 
     def _record(self, learner: Learner, seconds: float) -> dict[str, Any]:
         counts = self._writer.counts
@@ -223,7 +223,7 @@ def _describe(record: dict[str, Any]) -> list[str]:
     if record["passages"]:
         lines.insert(0, f"Fitted the bundled drafter on {record['passages']} passages, and went on from it.")
     if record["kept_share"] < 1:
-        lines.append(f"Kept {record['kept_share']:.0%} of the change from --init, which did best on held-out replies.")
+        lines.append(f"Kept {record['kept_share']:.0%} of the change from the drafter that it went on from.")
     if accepted := record["held_out_accept_length"]:
         bands = record["held_out_accept_length_by_context"].items()
         lines.append(
