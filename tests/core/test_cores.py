@@ -82,6 +82,13 @@ def test_a_thread_that_openmp_has_bound_does_not_speak_for_the_process(machine, 
     assert (usable_cores(root), read_load(root)) == (12, None)
 
 
+def test_every_cpu_counts_on_a_system_that_tells_neither_mask_nor_physical_cores(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical: None)
+    monkeypatch.setattr(os, "cpu_count", lambda: 6)
+    assert (usable_cores(tmp_path), read_load(tmp_path)) == (6, None)
+
+
 @pytest.mark.parametrize(("niceness", "ticks"), [(0, 404), (5, 444)])
 def test_the_load_is_what_others_ran_on_our_cpus(machine, monkeypatch, niceness, ticks):
     lines = ["cpu  900 90 9 9000 0", "cpu0 500 50 5 7 0", "cpu1 100 10 1 7 0", "cpu3 300 30 3 7 0", "ctxt 5"]

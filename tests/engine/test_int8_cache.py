@@ -3,21 +3,24 @@ import torch
 
 from foredraft import LLM
 from foredraft.core.errors import OptionError
-from tests.support import tiny
+from tests.support import gemma, tiny
 from tests.support.architectures import TOKENS, check_bit_identity, check_drafting
 from tests.support.engines import engine_with, greedy, loaded_target, logits_in_chunks
 from tests.support.gpu import kernels
 
+MODELS = {
+    "full": tiny.target,
+    "sliding": lambda: tiny.target("qwen3", **tiny.SLIDING),
+    "hybrid": tiny.hybrid,
+    "shared pages": lambda: gemma.text_model("small"),
+}
 
-@pytest.fixture(scope="module")
-def sliding(tmp_path_factory):
-    return tiny.save_target(tmp_path_factory.mktemp("sliding"), tiny.target("qwen3", **tiny.SLIDING))
 
-
-@pytest.mark.parametrize("model", ["tiny_llama", "sliding"])
-def test_chunks_drafts_and_prefix_hits_change_nothing(request, model):
-    check_bit_identity(request.getfixturevalue(model), kv_cache_dtype="int8")
-    check_drafting(request.getfixturevalue(model), kv_cache_dtype="int8")
+@pytest.mark.parametrize("name", MODELS)
+def test_chunks_drafts_and_prefix_hits_change_nothing(tmp_path, name):
+    tiny.save_target(tmp_path, MODELS[name]())
+    check_bit_identity(tmp_path, kv_cache_dtype="int8")
+    check_drafting(tmp_path, kv_cache_dtype="int8")
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -33,6 +36,13 @@ def test_a_budget_holds_nearly_twice_the_pages(tmp_path):
     usual, narrow = (engine_with(loaded, kv_cache_memory_bytes=1 << 22) for loaded in both)
     assert 1.9 < narrow.limits.num_pages / usual.limits.num_pages < 2
     assert sum(bank.keys.nbytes + bank.values.nbytes for bank in narrow.cache.kv.banks) <= 1 << 22
+
+
+def test_the_prefix_cache_keeps_its_usual_memory(tiny_llama, monkeypatch):
+    monkeypatch.setattr("foredraft.engine.limits._LEAST_PREFIX_BYTES", 0)
+    both = (loaded_target(tiny_llama, weights="bf16", kv_cache_dtype=dtype) for dtype in ("auto", "int8"))
+    usual, narrow = (loaded.limits().prefix_cache_bytes for loaded in both)
+    assert narrow == usual > 0
 
 
 def test_python_takes_the_option_beside_a_drafter_with_pages_of_its_own(tiny_llama, tiny_drafter):

@@ -62,6 +62,7 @@ def race_drafted(
         "weights": "int4"
         if config.weights == "int4"
         else _DTYPE_NAMES.get(loaded.target.format, str(loaded.target.format)),
+        "kv_cache_dtype": config.kv_cache_dtype,
         "drafter": loaded.drafter_name,
         "draft_tokens": race.draft_tokens,
         "max_tokens": params.max_tokens,

@@ -74,9 +74,8 @@ def train(
     entry = None
     if out is None:
         command: list[object] = [lasting(config.model), config.lora and lasting(config.lora), config.weights]
-        command += [config.reasoning, options.chat_template_kwargs]
+        command += [config.kv_cache_dtype, config.reasoning, options.chat_template_kwargs]
         command += [method, init and lasting(init, DRAFTER_KEYWORDS), format, raw, pool.digest]
-        command += [config.kv_cache_dtype] * (config.kv_cache_dtype != "auto")
         entry = CacheEntry(Kind.DRAFTER, ["trained", *command], config.model, "trained, with its run")
         entry.use()
         out = entry.path / "drafter"

@@ -23,7 +23,7 @@ _TOLERATED_LOAD = 0.45  # of a core. A busy process gets half of one that it sha
 def usable_cores(root: Path = Path("/")) -> int:
     """The physical cores that the process may run on, within its control groups' quotas of CPU time."""
     cpus = _allowed_cpus()
-    cores = _worthwhile_cores(cpus, root) if cpus else psutil.cpu_count(logical=False) or 1
+    cores = _worthwhile_cores(cpus, root) if cpus else psutil.cpu_count(logical=False) or os.cpu_count() or 1
     # A thread for a small remainder would only have all of them stopped for part of each period.
     return max(1, min([cores, *(math.floor(quota + 0.5) for quota in _quotas(root))]))
 

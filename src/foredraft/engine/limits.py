@@ -83,7 +83,8 @@ class Limits:
             prefix_bytes = min(budget, int(cache_share * free * _COPIES_SHARE_OF_A_GPU)) if seat_bytes else budget
         growth_bytes = 0
         if prefix_bytes is None:
-            model_bytes = sum(map(math.prod, spec.tensor_shapes(own_head=False).values())) * target.dtype.itemsize
+            number_bytes = max(target.dtype.itemsize, torch.bfloat16.itemsize)  # an 8-bit cache shrinks no weight
+            model_bytes = sum(map(math.prod, spec.tensor_shapes(own_head=False).values())) * number_bytes
             prefix_bytes = min(budget, max(_LEAST_PREFIX_BYTES, int(model_bytes * _PREFIX_SHARE_OF_WEIGHTS)))
             growth_bytes = max(0, int(budget * _MOST_PREFIX_SHARE_OF_CACHE) - prefix_bytes)
         for_pages = budget - seats * seat_bytes

@@ -166,7 +166,9 @@ def load(config: EngineConfig) -> Loaded:
 
 def _keep_learned(loaded: Loaded) -> None:
     learners = [drafter for drafter in loaded.drafters if isinstance(drafter, Learner)]
-    learns_while_idle = loaded.config.idle_learning and any(isinstance(each, DFlashDrafter) for each in loaded.drafters)
+    config = loaded.config
+    may_tune = config.idle_learning and config.verify == "coupled" and config.prefix_cache_bytes != 0
+    learns_while_idle = may_tune and any(isinstance(each, DFlashDrafter) for each in loaded.drafters)
     if not (learners or learns_while_idle):
         loaded.target.group.close()
         raise OptionError("keep_learned (--keep-learned) needs a drafter that learns; add --drafter table")
