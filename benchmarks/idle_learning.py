@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
@@ -51,16 +52,15 @@ def serve(idle: IdleWork, prompts: Sequence[Prompt], max_tokens: int) -> None:
     engine = idle.engine
     if not (witness := engine.witness):
         raise SystemExit("this drafter does not learn while idle")
-    see = witness.see
     serving = capturing = 0.0
 
     def timed(target_pass: TargetPass, outcomes: Sequence[Outcome], taps: Sequence[int]) -> None:
         nonlocal capturing
         started = time.perf_counter()
-        see(target_pass, outcomes, taps)
+        witness.see(target_pass, outcomes, taps)
         capturing += time.perf_counter() - started
 
-    witness.see = timed  # type: ignore[method-assign]
+    engine.witness = SimpleNamespace(see=timed, release=witness.release)
     for prompt in encode_prompts(engine, prompts):
         started = time.perf_counter()
         answer(engine, prompt.tokens, max_tokens)

@@ -4,7 +4,9 @@ import fcntl
 import itertools
 import queue
 import shutil
+from contextlib import suppress
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from safetensors.torch import load_file
@@ -177,6 +179,16 @@ def test_too_little_memory_costs_one_warning(twin, monkeypatch, caplog, free):
     assert complete(idle.engine, [PROMPT], greedy(3))[0].token_ids
 
 
+def test_an_interrupted_fit_lets_go_once_memory_runs_low(twin, monkeypatch):
+    monkeypatch.setattr(idle_module, "available_bytes", lambda: 10**8)
+    idle = start(twin)
+    assert idle.work(after(4))
+    idle.spare_memory()
+    assert not idle.is_done
+    with (shelf_of(twin).path / "fitting.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def test_a_cache_that_cannot_be_written_costs_one_warning(twin, tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "file"))
@@ -213,6 +225,20 @@ def test_a_server_fits_between_requests_and_tells_its_front(twin, monkeypatch):
         EngineLoop(load(EngineConfig(model=twin, idle_learning=True)), 1, inbox, receive).run()
     before, answered, later = filter(None, events)
     assert (answered, later) == (("answered", False), f"fitted + {before}")
+
+
+def test_a_failure_in_handling_a_request_is_not_taken_for_the_idle_works(twin, monkeypatch):
+    def work(idle, is_wanted):
+        with suppress(Exception):
+            is_wanted(0)
+
+    monkeypatch.setattr(IdleWork, "work", work)
+    monkeypatch.setattr(EngineLoop, "_open", Mock(side_effect=LookupError))
+    inbox = queue.SimpleQueue()
+    inbox.put((1, Generate(prompts=["a"], params=greedy(4))))
+    inbox.put((1, None))
+    with pytest.raises(LookupError):
+        EngineLoop(load(EngineConfig(model=twin, idle_learning=True)), 1, inbox, Mock())._turn()
 
 
 def test_chat_fits_while_it_waits_for_a_line(foredraft, twin, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft.adapt import capture, rounds, traffic, tuning
+from foredraft.adapt import idle as idle_module
 from foredraft.adapt.descent.optimizer import Soap
 from foredraft.adapt.descent.yielding import YieldingOps
 from foredraft.adapt.idle import IdleWork
@@ -89,7 +90,7 @@ def is_tuned(idle):
 
 
 def replies_of(idle):
-    return idle._tuning._capture.traffic.replies
+    return idle._tuning.capture.traffic.replies
 
 
 def question_of(reply):
@@ -312,7 +313,7 @@ def test_the_states_keep_to_their_room_in_a_round_too(start, monkeypatch):
     assert idle.work(lambda seconds: next(looks) > 5)
     serve(idle, first=32, count=8)
     assert 300_000 < sum(reply.states.untyped_storage().nbytes() for reply in replies_of(idle)) <= 400_000
-    assert not idle._tuning._capture._records
+    assert not idle._tuning.capture._records
 
 
 def test_too_little_memory_costs_one_warning_and_no_step(start, monkeypatch, caplog, steps):
@@ -323,6 +324,31 @@ def test_too_little_memory_costs_one_warning_and_no_step(start, monkeypatch, cap
         assert not idle.is_done
         rest(idle)
     assert (caplog.text.count("of the 1.0 MB that are free"), steps) == (1, [])
+
+
+def test_an_interrupted_round_lets_go_of_its_memory_once_that_runs_low(start, always_wins, monkeypatch, caplog, steps):
+    made, make = [], Soap.__init__
+    monkeypatch.setattr(Soap, "__init__", lambda soap, *rest: made.append(weakref.ref(soap)) or make(soap, *rest))
+    monkeypatch.setattr(idle_module, "_SECONDS_BETWEEN_CHECKS", 0)
+    monkeypatch.setattr(idle_module, "available_bytes", iter([10**10, 10**8]).__next__)
+    idle = start()
+    serve(idle)
+    assert idle.work(lambda seconds: bool(steps))
+    is_held = []
+    for _ in range(3):
+        idle.spare_memory()
+        is_held.append(made[0]() is not None)
+    assert (is_held, caplog.text.count("100.0 MB of memory was free")) == ([True, False, False], 1)
+    assert (idle.is_done, idle._tuning.capture.traffic.is_in_use) == (False, False)
+
+
+@pytest.mark.parametrize("method", ["see", "release"])
+def test_a_failing_capture_ends_the_learning_and_no_request(start, monkeypatch, caplog, method):
+    monkeypatch.setattr(capture.Capture, method, Mock(side_effect=MemoryError))
+    idle = start()
+    completions = complete(idle.engine, [prompt(0), prompt(1)], SHORT)
+    assert [len(each.token_ids) for each in completions] == [SHORT.max_tokens] * 2
+    assert (caplog.text.count("nothing more is learned"), idle.engine.witness, idle.is_done) == (1, None, True)
 
 
 def test_a_drafter_that_is_replaced_on_disk_learns_no_more(start, tiny_bundle, tmp_path, caplog, steps):

@@ -3,9 +3,10 @@
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -21,11 +22,13 @@ from foredraft.adapt.tuning import Tuning
 from foredraft.checkpoints.lora.opening import open_target
 from foredraft.core.batch import PAGE_SIZE
 from foredraft.core.errors import CheckpointError, ForedraftError, RankError, TrainingError
-from foredraft.core.memory import trim_heap
+from foredraft.core.memory import available_bytes, format_bytes, trim_heap
 from foredraft.drafters.dspark import DSparkSpec
 from foredraft.drafters.selection import Origin, select_drafters
 from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import Loaded
+from foredraft.engine.reply import Reply
+from foredraft.engine.step import Outcome, TargetPass, Witness
 from foredraft.ops.device import HOST
 from foredraft.ops.formats import Format
 
@@ -39,6 +42,8 @@ _WEIGHTS_BY_ROWS = 2.5e10  # that a thread multiplies in about a fifth of a seco
 _FEWEST_ROWS, _MOST_ROWS = 16, 256
 _NOTED_PERCENT = 20
 _MOST_POLISHING_SECONDS = 900
+_LEAST_FREE_BYTES = 500_000_000  # over what the KV cache grows by from one check to the next
+_SECONDS_BETWEEN_CHECKS = 1.0
 _TUNING_ENDS = "nothing more is learned while idle, until the next start"
 
 
@@ -50,11 +55,12 @@ class IdleWork:
         self.drafter_name = loaded.drafter_name
         self._loaded = loaded
         self._tell = tell
-        self._pieces: Iterator[float | None] | None = None  # of the fit
+        self._pieces: Generator[float | None, None, None] | None = None  # of the fit
         self._tuning: Tuning | None = None
         self._waited_seconds = 0.0  # since the engine was last wanted
         self._look: Callable[[float], bool] = lambda seconds: False
         self._was_wanted = False
+        self._next_check: float | None = None  # of the free memory, while work is under way
         is_on = loaded.config.idle_learning and loaded.config.verify == "coupled"
         if is_on and _is_makeshift(loaded):
             self._config = fitted_config(loaded)
@@ -81,9 +87,27 @@ class IdleWork:
             if self._is_wanted(pause):
                 return True
             self._waited_seconds += pause
+            self._next_check = time.monotonic()
             pause = self._advance_fit(self._pieces) if self._pieces else self._advance_tuning()
+        self._next_check = None
         trim_heap()
         return self._was_wanted
+
+    def spare_memory(self) -> None:
+        """Between steps. Interrupted work holds memory that the KV cache counts on, and goes if that runs low."""
+        if self._next_check is None or (now := time.monotonic()) < self._next_check:
+            return
+        self._next_check = now + _SECONDS_BETWEEN_CHECKS
+        if (free := available_bytes()) >= _LEAST_FREE_BYTES:
+            return
+        self._next_check = None
+        if self._pieces:
+            self._pieces.close()
+            self._pieces = self._fit()
+        elif not (self._tuning and self._tuning.drop_round()):
+            return
+        trim_heap()
+        _log.warning("only %s of memory was free, so the idle work under way begins again later", format_bytes(free))
 
     def _is_wanted(self, seconds: float = 0) -> bool:
         """A look may take a message from the inbox, so its answer is remembered."""
@@ -94,35 +118,42 @@ class IdleWork:
         with _surviving("no drafter was fitted, and the next start tries again"), suppress(StopIteration):
             return next(pieces) or 0
         self._pieces = None
-        with _surviving(_TUNING_ENDS):
-            self._begin_tuning()
+        self._begin_tuning()
         return 0
 
     def _begin_tuning(self) -> None:
-        self._tuning = Tuning.of(self.engine, self._tell, self._is_wanted)
-        if self._tuning and self._loaded.config.keep_learned:
-            self._tuning.keep()
+        with _surviving(_TUNING_ENDS):
+            if not (tuning := Tuning.of(self.engine, self._tell, self._is_wanted)):
+                return
+            if self._loaded.config.keep_learned:
+                tuning.keep()
+            self._tuning = tuning
+            self.engine.witness = _Harmless(tuning.capture, self._end_tuning)
 
     def _advance_tuning(self) -> float:
         assert self._tuning is not None
         with _surviving(_TUNING_ENDS):
             self._tuning.advance()
             return 0
-        self._tuning.stop()
-        self._tuning = None
+        self._end_tuning()
         return 0
 
-    def _fit(self) -> Iterator[float | None]:
+    def _end_tuning(self) -> None:
+        """The weights that have won stay in use."""
+        if self._tuning:
+            self._tuning.drop_round()
+        self._tuning = self.engine.witness = None
+
+    def _fit(self) -> Generator[float | None, None, None]:
         """After each piece it yields the seconds to wait, if any."""
         shelf = Shelf.of(self._loaded.target, self._loaded.tokenizer)
         if self._loaded.selected and self._loaded.selected.features and is_source(shelf.fingerprint):
             return
-        was_passed_over = shelf.has_fitted and not self._loads(shelf)
         yield None
         with (shelf.create() / "fitting.lock").open("w") as lock:
             while not took(lock.fileno()):
                 yield _SECONDS_BETWEEN_LOOKS
-            if was_passed_over:
+            if shelf.has_fitted and not self._loads(shelf):
                 shutil.rmtree(shelf.fitted)
             if not shelf.has_fitted:
                 yield from self._make(shelf.path / "passages", shelf.fitted)
@@ -198,6 +229,26 @@ class IdleWork:
         self.engine.swap_drafters([*self._load(shelf).drafters, *(drafter for _, drafter in staying)])
         self.drafter_name = " + ".join([Origin.FITTED.name.lower(), *(name for name, _ in staying)])
         self._tell("the fitted drafter is in use; `foredraft train` makes a better one")
+
+
+@dataclass(frozen=True)
+class _Harmless:
+    """A witness runs within the engine's step, where its failure would end the requests, or the process."""
+
+    witness: Witness
+    on_failure: Callable[[], None]
+
+    def see(self, target_pass: TargetPass, outcomes: Sequence[Outcome], taps: Sequence[int]) -> None:
+        with _surviving(_TUNING_ENDS):
+            self.witness.see(target_pass, outcomes, taps)
+            return
+        self.on_failure()
+
+    def release(self, reply: Reply) -> None:
+        with _surviving(_TUNING_ENDS):
+            self.witness.release(reply)
+            return
+        self.on_failure()
 
 
 def _is_makeshift(loaded: Loaded) -> bool:

@@ -32,9 +32,9 @@ _DAMAGE = (OSError, TrainingError, ValueError, KeyError, TypeError)
 class Keeping:
     """Of several processes the first writes, and the others only read. It raises `OSError`."""
 
-    def __init__(self, model: str, drafter: object) -> None:
-        """`drafter` is JSON that tells the weights which learning goes on from."""
-        self._entry = CacheEntry(Kind.TABLE, ["tuned", _VERSION, listed_name(model), drafter], model, "learned weights")
+    def __init__(self, model: str, origin: object) -> None:
+        """`origin` is JSON that tells the weights which learning goes on from, and the model's adapter."""
+        self._entry = CacheEntry(Kind.TABLE, ["tuned", _VERSION, listed_name(model), origin], model, "learned weights")
         lock = os.open(self._entry.create() / "writing.lock", os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, lock)
         self._writes = took(lock)

@@ -108,6 +108,9 @@ class Traffic:
             first = self.tally.num_learned
             self.replies = [reply for reply in self.replies if reply.is_held_out or reply.number >= first]
             self.tally.num_learned = learned[-1].number + 1
+        self.let_go()
+
+    def let_go(self) -> None:
         self.is_in_use = False
         self._trim()
 

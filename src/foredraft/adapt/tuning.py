@@ -76,7 +76,7 @@ class Tuning:
         self._is_wanted = is_wanted
         self._files = Weights(base.checkpoint, base.RENAMED).files
         self._stamps = stamps(self._files)
-        self._capture = engine.witness = Capture(base.taps, engine.target.spec.hidden_size)
+        self.capture = Capture(base.taps, engine.target.spec.hidden_size)
         self._keeping: Keeping | None = None
         self._kept: Kept | None = None
         self._traffic: Traffic | None = None  # which `_tensors` are learned from
@@ -94,18 +94,20 @@ class Tuning:
 
     def keep(self) -> None:
         """Take up what earlier runs have left on disk, and leave there what is learned."""
-        contents = [[size, pieces] for _, size, _, _, pieces in self._stamps]  # the same after a new installation
-        drafter = [contents, self._base.taps, self._base.spec.stack.interleaved]
+        target = self._engine.target
+        adapter = target.weights.checkpoint.adapter
         try:
-            self._keeping = Keeping(self._engine.target.spec.name, drafter)
+            files = self._stamps + stamps([adapter.path] if adapter else [])
+            contents = [[size, pieces] for _, size, _, _, pieces in files]  # the same after a new installation
+            self._keeping = Keeping(target.spec.name, [contents, self._base.taps, self._base.spec.stack.interleaved])
         except OSError as error:
             _log.warning("what is learned while idle cannot be kept on disk (%s); set FOREDRAFT_CACHE", error)
         if self._keeping and (salt := self._keeping.latest_salt()) is not None:
-            self._capture.traffic = Traffic(salt)
+            self.capture.traffic = Traffic(salt)
 
     @property
     def is_due(self) -> bool:
-        if not (traffic := self._capture.traffic):
+        if not (traffic := self.capture.traffic):
             return False
         if traffic is not self._traffic and (self._traffic or self._keeping):
             return True
@@ -113,7 +115,7 @@ class Tuning:
 
     def advance(self) -> None:
         """One piece, while it `is_due`."""
-        traffic = self._capture.traffic
+        traffic = self.capture.traffic
         assert traffic is not None
         if traffic is not self._traffic:
             self._traffic = traffic
@@ -124,9 +126,14 @@ class Tuning:
         except StopIteration:
             self._pieces = None
 
-    def stop(self) -> None:
-        """The weights that have won stay in use."""
-        self._engine.witness = None
+    def drop_round(self) -> bool:
+        """Whether one was under way. It counts as never begun, but for its checkpoint."""
+        if not (self._pieces and self._traffic and self._traffic.is_in_use):
+            return False
+        self._pieces.close()
+        self._pieces = None
+        self._traffic.let_go()
+        return True
 
     def _turn_to(self, traffic: Traffic) -> Pieces[None]:
         if self._tensors:

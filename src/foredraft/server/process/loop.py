@@ -103,26 +103,28 @@ class EngineLoop:
         self._submit_more()
         if self._events:  # a prefill may take long, and a refusal or a stream's headers need not wait for it
             self._report()
+        self._idle.spare_memory()
         self._step()
 
     def _wait(self) -> None:
         """For a message. A task that is being prepared is as good as here, so no idle work begins beside one."""
-        if not (self._idle.is_done or self._preparing):
-            drafter_name = self._idle.drafter_name
-            was_wanted = self._idle.work(self._handle_within)
-            if self._idle.drafter_name != drafter_name:
-                self._describe()
-            if was_wanted:
-                return
-        self._handle(*self._inbox.get())
+        message = None if self._idle.is_done or self._preparing else self._work_until_message()
+        self._handle(*(message or self._inbox.get()))
 
-    def _handle_within(self, seconds: float) -> bool:
-        try:
-            message = self._inbox.get(timeout=seconds)
-        except queue.Empty:
-            return False
-        self._handle(*message)
-        return True
+    def _work_until_message(self) -> tuple[int, Any] | None:
+        """The message is not handled within the work, which would take a failure for its own and swallow it."""
+        taken: list[tuple[int, Any]] = []
+
+        def arrives_within(seconds: float) -> bool:
+            with suppress(queue.Empty):
+                taken.append(self._inbox.get(timeout=seconds))
+            return bool(taken)
+
+        drafter_name = self._idle.drafter_name
+        self._idle.work(arrives_within)
+        if self._idle.drafter_name != drafter_name:
+            self._describe()
+        return taken[0] if taken else None
 
     def _handle(self, id: int, message: Task | Future[Any] | RankError | None) -> None:
         if isinstance(message, RankError):
