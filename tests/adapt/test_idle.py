@@ -36,7 +36,13 @@ PROMPT = tiny.random_tokens(70, seed=0)
 def short_polishing(monkeypatch):
     monkeypatch.setattr(polishing, "_REPLY", greedy(8))
     monkeypatch.setattr(polishing, "_PASSES", 0.25)
+    monkeypatch.setattr(rounds, "_KEPT_SHARES", (1.0,))
     monkeypatch.setattr(rounds, "_RECIPE", replace(rounds._RECIPE, blocks_per_batch=((7, 8), (3, 88))))
+
+
+@pytest.fixture
+def no_polishing(monkeypatch):
+    monkeypatch.setattr(idle_module, "polish", lambda *given: (None for _ in ()))
 
 
 def start(model, news=None, **options):
@@ -108,7 +114,7 @@ def test_a_restart_reads_only_what_was_not_saved(twin, monkeypatch):
 
 
 @pytest.mark.parametrize("damaged", ["passages/passages-0000000.safetensors", "fitted/model.safetensors"])
-def test_what_is_damaged_is_made_again(twin, monkeypatch, damaged):
+def test_what_is_damaged_is_made_again(twin, no_polishing, monkeypatch, damaged):
     monkeypatch.setattr(reading, "_SAVE_SECONDS", 0)
     killed_after(twin, 8 if damaged.startswith("passages") else 10_000)
     (shelf_of(twin).path / damaged).write_bytes(b"no tensors")
@@ -145,7 +151,7 @@ def test_the_fits_gradient_steps_are_kept_if_they_win_and_go_on_after_a_restart(
     assert changed >= {"fc.weight", "lm_head.weight", "embed_tokens.weight", "layers.1.mlp.up_proj.weight"}
 
 
-def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, monkeypatch):
+def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, no_polishing, monkeypatch):
     first, second = start(twin), start(twin)
     first.work(after(4))
     passes, pauses = count_passes(second, monkeypatch), []
@@ -157,7 +163,7 @@ def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, monkeypa
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def test_a_long_conversation_keeps_its_prefix_until_nobody_has_come_for_long(twin, monkeypatch):
+def test_a_long_conversation_keeps_its_prefix_until_nobody_has_come_for_long(twin, no_polishing, monkeypatch):
     monkeypatch.setattr(idle_module, "_MOST_FORGOTTEN_TOKENS", len(PROMPT) // 4)
     idle = start(twin)
     complete(idle.engine, [PROMPT], greedy(2))
@@ -183,10 +189,17 @@ def test_an_interrupted_fit_lets_go_once_memory_runs_low(twin, monkeypatch):
     monkeypatch.setattr(idle_module, "available_bytes", lambda: 10**8)
     idle = start(twin)
     assert idle.work(after(4))
-    idle.spare_memory()
     assert not idle.is_done
     with (shelf_of(twin).path / "fitting.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_fit_that_only_waits_is_left_alone_when_memory_runs_low(twin, monkeypatch, caplog):
+    first, second = start(twin), start(twin)
+    first.work(after(4))
+    monkeypatch.setattr(idle_module, "available_bytes", lambda: 10**8)
+    assert second.work(lambda seconds: seconds > 10)
+    assert "begins again" not in caplog.text
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(twin, tmp_path, monkeypatch, caplog):
@@ -209,7 +222,7 @@ def test_nothing_is_fitted_to_the_bundled_drafters_own_target(tiny_llama):
     assert start(tiny_llama).is_done
 
 
-def test_a_server_fits_between_requests_and_tells_its_front(twin, monkeypatch):
+def test_a_server_fits_between_requests_and_tells_its_front(twin, no_polishing, monkeypatch):
     monkeypatch.setattr(idle_module, "_QUIET_SECONDS", 0)
     inbox, events = queue.SimpleQueue(), []
 
@@ -241,7 +254,7 @@ def test_a_failure_in_handling_a_request_is_not_taken_for_the_idle_works(twin, m
         EngineLoop(load(EngineConfig(model=twin, idle_learning=True)), 1, inbox, Mock())._turn()
 
 
-def test_chat_fits_while_it_waits_for_a_line(foredraft, twin, monkeypatch):
+def test_chat_fits_while_it_waits_for_a_line(foredraft, twin, no_polishing, monkeypatch):
     works = []
     work = IdleWork.work
 

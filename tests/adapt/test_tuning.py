@@ -23,7 +23,7 @@ from foredraft.core.config import EngineConfig
 from foredraft.core.request import SamplingParams
 from foredraft.drafters.tuned import TunedDrafter
 from foredraft.engine.loading import load
-from tests.support import tiny
+from tests.support import adapters, tiny
 from tests.support.engines import complete, drain, greedy, loaded_target, logits_in_chunks
 from tests.support.fitting import tiny_bundle
 
@@ -58,7 +58,15 @@ def start(tiny_llama, tiny_bundle):
 
 @pytest.fixture
 def always_wins(monkeypatch):
+    monkeypatch.setattr(rounds, "_count_right", lambda parameters, sample: 0)
     monkeypatch.setattr(rounds, "judge", lambda before, by_share: Win(1, 1))
+
+
+@pytest.fixture
+def quick_win(always_wins, monkeypatch):
+    """After one step, which is long enough to change the drafts."""
+    monkeypatch.setattr(rounds, "_RECIPE", replace(RECIPE, matrix_rate=0.1))
+    monkeypatch.setattr(tuning, "_PASSES", 0.1)
 
 
 @pytest.fixture
@@ -163,7 +171,7 @@ def test_a_request_that_is_preempted_or_dropped_leaves_whole_states(start, tiny_
 
 
 @pytest.mark.parametrize("draft_tokens", [3, "auto"])
-def test_a_swap_in_mid_reply_changes_no_token_and_reads_nothing_again(start, tiny_llama, always_wins, draft_tokens):
+def test_a_swap_in_mid_reply_changes_no_token_and_reads_nothing_again(start, tiny_llama, quick_win, draft_tokens):
     idle = start(draft_tokens=draft_tokens)
     serve(idle)
     each = [greedy(30, ignore_eos=True), SamplingParams(max_tokens=30, seed=1, ignore_eos=True)]
@@ -180,7 +188,7 @@ def test_a_swap_in_mid_reply_changes_no_token_and_reads_nothing_again(start, tin
     assert complete(idle.engine, [prompt(0)], greedy(1))[0].cached_tokens == 32
 
 
-def test_learned_weights_serve_their_own_salt_alone(start, always_wins):
+def test_learned_weights_serve_their_own_salt_alone(start, quick_win):
     (base,) = drafts(start(), [b"a"])
     idle = start()
     serve(idle, salt=b"a")
@@ -202,20 +210,21 @@ def test_rows_of_a_request_that_has_left_get_the_base_weights(start):
     assert [each.observe.call_args.args[1].tolist() for each in (base, tuned)] == [[[1]], [[2]]]
 
 
-def test_a_far_busier_salt_takes_over_and_gets_nothing_of_the_first(start, always_wins, monkeypatch):
+def test_a_far_busier_salt_takes_over_and_gets_nothing_of_the_first(start, quick_win, monkeypatch):
     monkeypatch.setattr(capture, "_COUNTED_REQUESTS", 6)
     (base,) = drafts(start(), [b"a"])
     idle = start()
     serve(idle, salt=b"a")
     rest(idle)
     serve(idle, first=50, count=8, salt=b"b")
-    assert drafts(idle, [b"b"]) == [base]
+    tuned, newcomers = drafts(idle, [b"a", b"b"])
+    assert tuned != newcomers == base
     rest(idle)
     assert not is_tuned(idle)
     assert question_of(replies_of(idle)[0]) == prompt(54)[-4:]
 
 
-def test_held_out_replies_are_never_learned_from(start, monkeypatch):
+def test_held_out_replies_are_never_learned_from(start, quick_win, monkeypatch):
     idle = start()
     serve(idle)
     drawn, draw = set(), rounds.examples.draw_batch
@@ -224,14 +233,15 @@ def test_held_out_replies_are_never_learned_from(start, monkeypatch):
         "draw_batch",
         lambda samples, *rest: drawn.update(id(each.tokens) for each in samples) or draw(samples, *rest),
     )
-    judged, count = set(), rounds._count_right
-    monkeypatch.setattr(rounds, "_count_right", lambda own, sample: judged.add(id(sample.tokens)) or count(own, sample))
+    judged = set()
+    monkeypatch.setattr(rounds, "_count_right", lambda own, sample: judged.add(id(sample.tokens)) or 0)
     rest(idle)
     assert (len(drawn), len(judged), drawn & judged) == (15, 5, set())
 
 
 @pytest.mark.slow
 def test_a_bad_candidate_is_refused_and_leaves_nothing_but_a_longer_wait(start, monkeypatch, steps):
+    monkeypatch.setattr(tuning, "_PASSES", 0.2)
     idle = start()
     with monkeypatch.context() as patch:
         patch.setattr(rounds, "_RECIPE", replace(RECIPE, matrix_rate=-0.1, table_rate=-1))
@@ -241,6 +251,7 @@ def test_a_bad_candidate_is_refused_and_leaves_nothing_but_a_longer_wait(start, 
     serve(idle, first=NUM_REPLIES)
     assert idle.is_done
     serve(idle, first=2 * NUM_REPLIES)
+    monkeypatch.setattr(rounds, "_count_right", lambda parameters, sample: 0)
     monkeypatch.setattr(rounds, "judge", lambda before, by_share: Win(1, 1))
     rest(idle)
     fresh = start()
@@ -280,7 +291,10 @@ def test_a_request_waits_for_one_product_and_costs_the_round_nothing_but_time(st
     assert all(map(torch.equal, idle._tuning._tensors.values(), calm._tuning._tensors.values()))
 
 
-def test_the_work_follows_the_new_text_and_then_ends(start, always_wins, steps):
+def test_the_work_follows_the_new_text_and_then_ends(start, always_wins, monkeypatch):
+    steps = []
+    monkeypatch.setattr(rounds.Round, "_gradients", lambda *given: steps.append(given[-1]) or 0)
+    monkeypatch.setattr(Soap, "step_in_pieces", lambda soap, rate_share: ())
     idle = start()
     serve(idle, count=NUM_REPLIES - 1)
     assert idle.is_done
@@ -330,7 +344,7 @@ def test_an_interrupted_round_lets_go_of_its_memory_once_that_runs_low(start, al
     made, make = [], Soap.__init__
     monkeypatch.setattr(Soap, "__init__", lambda soap, *rest: made.append(weakref.ref(soap)) or make(soap, *rest))
     monkeypatch.setattr(idle_module, "_SECONDS_BETWEEN_CHECKS", 0)
-    monkeypatch.setattr(idle_module, "available_bytes", iter([10**10, 10**8]).__next__)
+    monkeypatch.setattr(idle_module, "available_bytes", iter([10**10, 10**10, 10**8]).__next__)
     idle = start()
     serve(idle)
     assert idle.work(lambda seconds: bool(steps))
@@ -379,13 +393,14 @@ def test_weights_that_keep_no_change_draft_as_the_base_does(start, tmp_path, mon
     idle = start(drafter=folder, draft_rope="interleaved" if method == "interleaved" else "auto")
     before = drafts(idle, [b""])
     monkeypatch.setattr(rounds, "judge", lambda before, by_share: Win(0, 1))
+    monkeypatch.setattr(rounds, "_KEPT_SHARES", ())
     monkeypatch.setattr(tuning, "_PASSES", 0.1)
     serve(idle)
     rest(idle)
     assert (is_tuned(idle), drafts(idle, [b""])) == (True, before)
 
 
-def test_nothing_reaches_the_disk_unless_it_is_asked_for(start, always_wins, cache):
+def test_nothing_reaches_the_disk_unless_it_is_asked_for(start, quick_win, cache):
     idle = start()
     before = set(cache.rglob("*"))
     serve(idle)
@@ -422,7 +437,7 @@ def test_a_kill_loses_only_the_steps_since_the_last_save(start, always_wins, mon
 
 
 @pytest.mark.thorough
-def test_a_second_process_takes_the_weights_and_writes_nothing(start, always_wins, cache):
+def test_a_second_process_takes_the_weights_and_writes_nothing(start, quick_win, cache):
     first = start(keep_learned=True)
     serve(first)
     rest(first)
@@ -430,7 +445,7 @@ def test_a_second_process_takes_the_weights_and_writes_nothing(start, always_win
     files, weights = set(cache.rglob("*")), load_file(path)
     second = start(keep_learned=True)
     rest(second)
-    assert drafts(second, [b""]) == drafts(first, [b""])
+    assert drafts(second, [b""]) == drafts(first, [b""]) != drafts(start(), [b""])
     serve(second, first=100)
     rest(second)
     assert set(cache.rglob("*")) == files
@@ -438,7 +453,7 @@ def test_a_second_process_takes_the_weights_and_writes_nothing(start, always_win
 
 
 @pytest.mark.slow
-def test_damaged_files_count_as_missing(start, always_wins, cache, caplog):
+def test_damaged_files_count_as_missing(start, quick_win, cache, caplog):
     idle = start(keep_learned=True)
     serve(idle)
     rest(idle)
@@ -453,6 +468,16 @@ def test_damaged_files_count_as_missing(start, always_wins, cache, caplog):
     idle = start(keep_learned=True)
     rest(idle)
     assert (is_tuned(idle), len(replies_of(idle)), "while idle" in caplog.text) == (True, 20, False)
+
+
+@pytest.mark.slow
+def test_what_is_kept_goes_by_the_models_adapter(start, tiny_llama, tmp_path):
+    adapters.trained(tiny.target(), tmp_path / "adapter", tiny_llama)
+    idle = start(keep_learned=True, lora=tmp_path / "adapter")
+    serve(idle, count=1)
+    rest(idle)
+    assert start(keep_learned=True).is_done
+    assert not start(keep_learned=True, lora=tmp_path / "adapter").is_done
 
 
 def test_the_disk_keeps_only_the_latest_salts(start, monkeypatch, cache):

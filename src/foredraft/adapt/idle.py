@@ -56,6 +56,7 @@ class IdleWork:
         self._loaded = loaded
         self._tell = tell
         self._pieces: Generator[float | None, None, None] | None = None  # of the fit
+        self._is_making = False  # a fit that only waits holds no memory
         self._tuning: Tuning | None = None
         self._waited_seconds = 0.0  # since the engine was last wanted
         self._look: Callable[[float], bool] = lambda seconds: False
@@ -85,6 +86,7 @@ class IdleWork:
         pause = _QUIET_SECONDS
         while not self.is_done:
             if self._is_wanted(pause):
+                self.spare_memory()
                 return True
             self._waited_seconds += pause
             self._next_check = time.monotonic()
@@ -101,7 +103,7 @@ class IdleWork:
         if (free := available_bytes()) >= _LEAST_FREE_BYTES:
             return
         self._next_check = None
-        if self._pieces:
+        if self._pieces and self._is_making:
             self._pieces.close()
             self._pieces = self._fit()
         elif not (self._tuning and self._tuning.drop_round()):
@@ -156,7 +158,11 @@ class IdleWork:
             if shelf.has_fitted and not self._loads(shelf):
                 shutil.rmtree(shelf.fitted)
             if not shelf.has_fitted:
-                yield from self._make(shelf.path / "passages", shelf.fitted)
+                self._is_making = True
+                try:
+                    yield from self._make(shelf.path / "passages", shelf.fitted)
+                finally:
+                    self._is_making = False
             shutil.rmtree(shelf.path / "passages", ignore_errors=True)
         yield None
         if self._is_cache_missed():
