@@ -114,7 +114,8 @@ NB_MODULE(_native, module) {
   nb::class_<Scan>(module, "Scan")
       .def(nb::init<const Indices&, const Indices&, const Indices&, Indices, std::vector<Indices>>());
   nb::class_<Kernels>(module, "Kernels")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, std::optional<bool>>(), "isa"_a, "threads"_a,
+           "in_streams"_a.none() = nb::none())
       .def_prop_ro("lanes", &Kernels::lanes)
       .def_prop_ro("has_rounded_product", &Kernels::has_rounded_product)
       .def("run", run_program)

@@ -36,7 +36,9 @@ float* aligned_scratch_floats(Index count) {
 
 class Kernels {
  public:
-  Kernels(const std::string& isa, int threads) : table_(table_for(isa)), threads_(threads) {
+  // `in_streams` overrules the processor's choice, so that tests reach both ways on any.
+  Kernels(const std::string& isa, int threads, std::optional<bool> in_streams)
+      : table_(table_for(isa)), threads_(threads), in_streams_(in_streams.value_or(streams_pay())) {
     require(table_.has_value(), "this processor lacks that instruction set");
     require(threads > 0 && threads <= kMaxThreads, "the thread count is out of range");
   }
@@ -300,7 +302,7 @@ class Kernels {
                          part->norm ? part->norm->data() : nullptr, part->order ? part->order->data() : nullptr,
                          columns, normed, converted, part->format, rows, depth, part->stored_depth,
                          part->width, part->num_panels, extent(part->panels, 1), part->epsilon, epilogue,
-                         part->gate.value_or(Gate{}), prepared},
+                         part->gate.value_or(Gate{}), prepared, in_streams_},
                         groups, threads_);
       columns.first += part->width;
     }
@@ -308,6 +310,7 @@ class Kernels {
 
   std::optional<KernelTable> table_;
   int threads_;
+  bool in_streams_;
 };
 
 }  // namespace

@@ -81,6 +81,15 @@ std::optional<KernelTable> table_for(const std::string& isa) {
   return std::nullopt;
 }
 
+// A lone row's streams gain a sixth on Zen 3, and lose half on Zen 5.
+[[maybe_unused]] bool streams_pay() {
+#ifdef FOREDRAFT_X86
+  return !__builtin_cpu_supports("avx512f");
+#else
+  return true;
+#endif
+}
+
 [[maybe_unused]] bool made_by_intel() {
 #ifdef FOREDRAFT_X86
   return __builtin_cpu_is("intel");

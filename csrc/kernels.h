@@ -110,7 +110,8 @@ struct LinearArgs {
   float epsilon;
   Epilogue epilogue;
   Gate gate = {};
-  bool prepared = false;  // whether the scratch holds the input already, as a product of the same kind left it
+  bool prepared = false;   // whether the scratch holds the input already, as a product of the same kind left it
+  bool in_streams = true;  // whether a lone row reads several narrow panels side by side
 };
 
 struct RowGroups {

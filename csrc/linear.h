@@ -24,15 +24,6 @@ constexpr Index kRowsBoundByMemory = 24;
 constexpr Index kStreams = kLanes < 16 ? 4 : 1;
 constexpr Index kStreamPrefetchBytes = 640;
 
-// They gain a sixth on Zen 3, and lose half on Zen 5.
-inline bool streams_pay() {
-#ifdef __AVX2__
-  return !__builtin_cpu_supports("avx512f");
-#else
-  return true;
-#endif
-}
-
 inline void prefetch_stream(const void* start, Index bytes) {
   const auto ahead = reinterpret_cast<std::uintptr_t>(start) + kStreamPrefetchBytes;
   for (Index line = 0; line < bytes; line += kCacheLine)
@@ -91,7 +82,7 @@ struct Shares {
   Index first_panel(Index share) const { return args.num_panels * share / count; }
   Index size(Index share) const { return first_panel(share + 1) - first_panel(share); }
   Index spacing(Index share) const {
-    return Product::kHasLoneRow && rows == 1 && streams_pay() ? size(share) / kStreams : 0;
+    return Product::kHasLoneRow && rows == 1 && args.in_streams ? size(share) / kStreams : 0;
   }
   Index steps(Index share) const { return size(share) - spacing(share) * (kStreams - 1); }
 

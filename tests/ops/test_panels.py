@@ -1,13 +1,16 @@
 """Every format's panels hold the weights' own numbers, and give the same bits in any company."""
 
+import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from foredraft.ops import blocks
+from foredraft.ops import _native, blocks
 from foredraft.ops.cpu import CpuOps, supported_instruction_sets
+from foredraft.ops.cpu.panels import FORMATS
 from foredraft.ops.formats import BLOCK_FORMATS, GGUF_FORMATS, Format, rounded_inputs
 from foredraft.ops.protocol import SILU, Expert, Norm, Routing
 from foredraft.ops.reference import TorchOps
@@ -45,7 +48,19 @@ def test_a_format_is_multiplied_as_it_is_and_no_row_depends_on_another(format):
             assert_near(together, expected)
             for rows in (1, 2, 3, 8, 13):
                 assert torch.equal(linear(inputs[-rows:]), together[-rows:]), (isa, rows)
-        assert torch.equal(CpuOps(3, isa).pack(weights)(inputs), together)
+            assert torch.equal(CpuOps(3, isa).pack(weights)(inputs), together), isa
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_a_lone_row_has_the_same_bits_in_streams_or_not(format, monkeypatch):
+    """A processor chooses one way, so only this runs the other."""
+    weights = [weight_in(format, matrix) for matrix in torch.randn(2, 77, 531)]
+    options, inputs = {"biases": list(torch.randn(2, 77)), "norm": Norm(torch.randn(531), 1e-6)}, torch.randn(2, 531)
+    kernels = _native.Kernels
+    for isa, in_streams, gate in itertools.product(supported_instruction_sets(), (False, True), (None, SILU)):
+        monkeypatch.setattr(_native, "Kernels", partial(kernels, in_streams=in_streams))
+        linear = CpuOps(1, isa).pack(weights, **options, gate=gate)
+        assert torch.equal(linear(inputs[1:]), linear(inputs)[1:]), (isa, in_streams, gate)
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS, ids=str)

@@ -38,7 +38,17 @@ def test_threads_that_take_over_each_others_panels_add_each_once(isa, name, rows
     expected = CALLS[name](Case(**sizes)).outcome()
     for threads in (2, 5):
         call = CALLS[name](Case(**sizes, threads=threads))
-        assert all(call.outcome() == expected for _ in range(3))
+        for in_streams in (False, True):
+            assert all(call.replace({"kernels.in_streams": in_streams}).outcome() == expected for _ in range(3))
+
+
+@every_isa
+def test_an_experts_lone_row_has_the_same_bits_in_streams(isa):
+    for call in (make(Case(3, 150, 300, isa=isa)) for name, make in CALLS.items() if name.startswith("grouped")):
+        assert (
+            call.replace({"kernels.in_streams": True}).outcome()
+            == call.replace({"kernels.in_streams": False}).outcome()
+        )
 
 
 def sharing_operands(call):
