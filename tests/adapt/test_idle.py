@@ -78,6 +78,16 @@ def count_passes(idle, monkeypatch):
     return passes
 
 
+@pytest.mark.usefixtures("no_polishing")
+def test_the_next_start_knows_what_the_planner_has_learned_since_the_swap(twin, monkeypatch):
+    monkeypatch.setattr("foredraft.engine.loading.LEAST_REMEMBERED_BYTES", 0)
+    idle = start(twin)
+    idle.work(never)
+    unlearned = start(twin).engine.drafting.planner.as_json()
+    complete(idle.engine, [PROMPT], greedy(30, ignore_eos=True))
+    assert start(twin).engine.drafting.planner.as_json() != unlearned
+
+
 def test_requests_between_the_pieces_get_plain_decodings_tokens_and_at_last_the_fitted_drafter(twin, monkeypatch):
     news = []
     idle = start(twin, news)

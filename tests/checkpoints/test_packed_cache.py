@@ -197,6 +197,15 @@ def test_another_version_of_ours_packs_anew(model, read, monkeypatch):
     assert (bool(read), len(copies())) == (True, 1)
 
 
+def test_other_kernels_are_another_version_wherever_they_lie(tmp_path, monkeypatch):
+    def hash_with(kernels):
+        (tmp_path / "native.so").write_bytes(kernels)
+        return packed_cache.code_hash.__wrapped__()
+
+    monkeypatch.setattr("foredraft.ops._native.__spec__.origin", str(tmp_path / "native.so"))
+    assert hash_with(b"old") == hash_with(b"old") != hash_with(b"new")
+
+
 def test_a_touched_copied_or_moved_model_is_hashed_once_and_not_packed_again(model, tmp_path, read, monkeypatch):
     hashed, content_hash = [], packed_cache._content_hash
     monkeypatch.setattr(packed_cache, "_content_hash", lambda files: hashed.append(files) or content_hash(files))

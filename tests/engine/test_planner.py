@@ -74,6 +74,16 @@ def test_it_rests_a_drafter_that_has_turned_bad_until_it_is_good_again():
     assert machine.run(100, skill=0.8)[1] == 1
 
 
+def test_a_resting_drafter_with_a_long_context_to_read_is_tried_again_but_not_soon():
+    misled = Machine()
+    misled.run(300, skill=0)
+    machine = Machine().after(misled)
+    machine.unread_rows = 3000
+    assert machine.run(200, skill=0.8)[1] == 0
+    machine.run(2500, skill=0.8)
+    assert machine.run(100, skill=0.8)[1] == 1
+
+
 def test_costs_are_learned_although_the_machines_speed_drifts():
     costs, generator = PassCosts(), random.Random(0)
     for step in range(1500):

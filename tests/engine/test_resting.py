@@ -57,6 +57,21 @@ def test_of_a_long_prompt_it_reads_only_the_last_window(loaded, monkeypatch):
     assert window <= sum(rows) < window + PAGE_SIZE + 3 if window else sum(rows) >= len(TEXT)
 
 
+@pytest.mark.parametrize("was_read", [False, True])
+def test_the_price_of_waking_it_is_the_rows_that_it_then_reads(loaded, monkeypatch, was_read):
+    awake = [was_read]
+    engine = drafting_when(loaded.engine(), iter(lambda: awake[0], None))
+    complete(engine, [TEXT], greedy(3, ignore_eos=True))
+    awake[0] = False
+    request = engine.submit(TEXT, greedy(9, ignore_eos=True)).request
+    engine.step()
+    (follower,), rows = engine.drafting.followers, count_observed_rows(loaded, monkeypatch)
+    price = follower.num_unread([request])
+    follower.prepare([request])
+    assert price == sum(rows)
+    assert (price < PAGE_SIZE) == was_read
+
+
 @settings(max_examples=8)
 @given(
     st.lists(st.booleans(), min_size=1, max_size=50),

@@ -26,6 +26,7 @@ class Machine:
         self.planner, self.random = Planner([Source(7)], build), random.Random(seed)
         self.pass_seconds, self.draft_seconds, self.recording_seconds = pass_seconds, draft_seconds, recording_seconds
         self.sizes = set()
+        self.unread_rows = 0
 
     def after(self, earlier):
         self.planner.recall(json.loads(json.dumps(earlier.planner.as_json())))
@@ -42,8 +43,9 @@ class Machine:
                 self.planner.rest(requests)
                 tokens, seconds = tokens + requests, seconds + self.pass_seconds(requests)
                 continue
-            plan = self.planner.begin(crowd(requests, others_wait=True))
+            plan = self.planner.begin(crowd(requests, others_wait=True, unread_rows=[self.unread_rows]))
             (depth,) = plan.depths
+            self.unread_rows *= not depth
             asked = requests if plan.probed is None else 1
             bids = [Bid([self._draft(depth, skill, claim) if n < asked else None], 63, 0, 0) for n in range(requests)]
             drafts = self.planner.select(plan, bids)

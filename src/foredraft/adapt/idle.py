@@ -232,8 +232,10 @@ class IdleWork:
         loaded = self._loaded
         names = (loaded.drafter_name or "").split(" + ")
         staying = [each for each in zip(names, loaded.drafters, strict=True) if loaded.planned and not each[1].taps]
-        self.engine.swap_drafters([*self._load(shelf).drafters, *(drafter for _, drafter in staying)])
+        fitted = self._load(shelf)
+        self.engine.swap_drafters([*fitted.drafters, *(drafter for _, drafter in staying)])
         self.drafter_name = " + ".join([Origin.FITTED.name.lower(), *(name for name, _ in staying)])
+        replace(fitted, drafters=self.engine.drafters, drafter_name=self.drafter_name).remember_plans(self.engine)
         self._tell("the fitted drafter is in use; `foredraft train` makes a better one")
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import importlib.util
 import logging
 import math
 import shutil
@@ -252,7 +253,9 @@ def code_hash() -> str:
     """Of all that reads, rounds and packs. It is the file's version too, and one that nobody can forget to raise."""
     hashed = hashlib.sha256()
     for room in _DECIDING_ROOMS:
-        for path in sorted((Path(__file__).parents[1] / room).rglob("*")):
-            if path.suffix in (".py", ".so"):
-                hashed.update(path.read_bytes())
+        for path in sorted((Path(__file__).parents[1] / room).rglob("*.py")):
+            hashed.update(path.read_bytes())
+    kernels = importlib.util.find_spec("foredraft.ops._native")  # an editable install keeps them apart from the source
+    if kernels and kernels.origin:
+        hashed.update(Path(kernels.origin).read_bytes())
     return hashed.hexdigest()

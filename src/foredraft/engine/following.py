@@ -104,7 +104,10 @@ class LazyFollower(Follower):
         self._num_read.update((request.id, request.num_cached) for request in requests)
 
     def num_unread(self, requests: Sequence[Request]) -> int:
-        return sum(request.num_cached - self._first_unread(request) for request in requests)
+        pages = {page for request in requests for page in request.pages[self._unread_places(request)]}
+        runs = [self._unread[page] for page in pages & self._unread.keys()]
+        runs += [self._waiting.get(request.id, []) for request in requests]
+        return sum(len(chain.span.tokens) for run in runs for chain in run)
 
     def discard(self, pages: Sequence[int]) -> None:
         self._forget(pages)

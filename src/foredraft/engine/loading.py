@@ -75,10 +75,14 @@ class Loaded:
         """Engines that live side by side each take a share of the cache's budget, and need drafters of their own."""
         coupled = self.config.verify == "coupled"
         engine = Engine(self.target, self.tokenizer, self.drafters, self.limits(cache_share), coupled=coupled)
+        self.remember_plans(engine)
+        return engine
+
+    def remember_plans(self, engine: Engine) -> None:
+        """For an engine that has just been given these drafters."""
         planner = engine.drafting.planner
         if planner and self.drafters and self.remembers and self.target.weight_bytes >= LEAST_REMEMBERED_BYTES:
             engine.drafting.memory = PlanMemory(planner, self._setting(), self.target.spec.name)
-        return engine
 
     def _setting(self) -> object:
         """All that decides what passes and drafts cost, and what drafts earn."""

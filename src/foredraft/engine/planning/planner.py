@@ -83,7 +83,7 @@ class Planner:
         self.num_steps = 0
         self._sources = sources
         self._guides = Supply(MAX_TREE_TOKENS, 0)  # predictions and grammars, which cost nothing to ask
-        # How well a salt's text is guessed must not show in the drafts of another.
+        # How well a salt's text is guessed must not show in the chances of another's guesses.
         self._unsalted_trust = unsalted = Trust()
         self._trust_of = lru_cache(_REMEMBERED_SALTS)(lambda salt: Trust() if salt else unsalted)
         self._sizes = Sizes()

@@ -36,11 +36,13 @@ class Trials:
         self.is_first_run = True
         self._num_calls = 0
         self._savings = _FIRST_SAVINGS
+        self._waking_savings = 0.0  # for a probe that must first read so many rows that the others never cover it
         self._num_turns = 0
         self._probes_cost = 0.0
 
     def save(self, num_steps: int, step_cost: float) -> None:
         self._savings = min(self._savings + _SHARE * num_steps * step_cost, _MOST_SAVINGS * step_cost)
+        self._waking_savings += _SHARE * num_steps * step_cost
 
     def reward(self, surprise: float) -> None:
         """A probe that hits more than was due earns another soon. One that is as good as expected earns nothing."""
@@ -71,6 +73,10 @@ class Trials:
             if course and loss <= self._savings:
                 self._savings -= loss
                 self._probes_cost = loss
+                return course
+            if course and course.probed is not None and loss <= self._waking_savings:
+                self._waking_savings = 0
+                self._probes_cost = outlook.plain_cost
                 return course
         return None
 
