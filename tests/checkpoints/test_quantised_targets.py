@@ -8,7 +8,7 @@ from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.ops.cpu import supported_instruction_sets
 from tests.support import tiny
-from tests.support.engines import logits_in_chunks
+from tests.support.engines import logits_in_chunks, with_free_rows
 from tests.support.gpu import with_their_tiers
 from tests.support.proposals import ragged_run
 
@@ -47,7 +47,9 @@ def test_trees_give_plain_decodings_tokens_at_every_precision(tiny_llama, monkey
     monkeypatch.setenv("FOREDRAFT_ISA", isa)
     params = [SamplingParams(temperature=t, seed=1, max_tokens=50, ignore_eos=True) for t in (0, 0.7)]
     plain = LLM(tiny_llama, drafter="none", weights=weights).generate(["ab", "cde"], params)
-    drafted = LLM(tiny_llama, drafter=[tiny_llama, "ngram"], weights=weights).generate(["ab", "cde"], params)
+    llm = LLM(tiny_llama, drafter=[tiny_llama, "ngram"], weights=weights)
+    with_free_rows(llm._engine)  # a planner would rest a drafter that costs as much as the target
+    drafted = llm.generate(["ab", "cde"], params)
     assert [c.token_ids for c in drafted] == [c.token_ids for c in plain]
     assert drafted[0].steps < 49
 

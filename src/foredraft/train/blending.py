@@ -71,7 +71,7 @@ def best_share(counts: Sequence[Mapping[float, int]], usual: float = 1.0) -> flo
         gains = [right[share] - right[usual] for right in counts]
         return float(statistics.mean(gains) - statistics.stdev(gains) / len(gains) ** 0.5)
 
-    return max(KEPT_SHARES, key=sure_gain)
+    return max([usual, *KEPT_SHARES], key=sure_gain)  # the first wins a tie
 
 
 def keep_share(parameters: Parameters, start_path: Path, share: float) -> None:
