@@ -98,11 +98,14 @@ def test_costs_are_learned_although_the_machines_speed_drifts():
 @pytest.mark.slow
 def test_the_unit_of_cost_does_not_wander_in_a_long_noisy_run():
     costs, generator = PassCosts(), random.Random(0)
+    errors = []
     for _ in range(30_000):
         rows = generator.randint(1, 16)
         costs.record(Load(rows, 0, 0), cpu(rows) * generator.lognormvariate(0, 0.3))
+        errors.append(costs.of(Load(12, 0, 0)) / costs.of(Load(4, 0, 0)) * cpu(4) / cpu(12) - 1)
     assert costs.of(Load(1, 0, 0)) == pytest.approx(1, abs=0.3)
-    assert costs.of(Load(12, 0, 0)) / costs.of(Load(4, 0, 0)) == pytest.approx(cpu(12) / cpu(4), rel=0.1)
+    assert np.percentile(np.abs(errors), 50) < 0.1
+    assert np.percentile(np.abs(errors), 90) < 0.2
 
 
 def test_a_drafter_that_pays_only_in_depth_comes_back():

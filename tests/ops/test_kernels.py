@@ -58,6 +58,8 @@ def test_linear_matches_its_twin(isa, format, rows, depth, width, biased, normed
     twin = TorchOps().pack(weights, norm=norm, **options)
     inputs = seen = torch.randn(rows, depth)
     tolerance = 0.03 if isa == "cuda" and format is not Format.FP32 else 2e-5  # its operands and sums are bf16
+    if isa == "cuda" and format is not Format.FP32 and gate:
+        tolerance *= 2  # the errors of both factors
     rounds = (isa, format) == ("avx512-bf16", Format.BF16)
     if format is Format.BF16 and isa in SHORT_SETS:
         tolerance = 3e-4

@@ -30,7 +30,8 @@ def config_of(folder):
 
 
 @pytest.mark.slow
-def test_it_learns_on_from_the_fit_and_serves_as_the_trainer_computes(twin, tmp_path):
+def test_it_learns_on_from_the_fit_and_serves_as_the_trainer_computes(twin, tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.train.blending.USUAL_SHARE_FOR_A_FIT", 1.0)  # or the export has other weights
     out, options = tmp_path / "out", {"init": "auto", "pool": PromptPool(PROMPTS[1:3], PROMPTS[1:3])}
     options["recipe"] = replace(RECIPE, reading_share=0, head_share=2, fitted_rate_share=1, blocks_per_batch=((3, 64),))
     train(twin, out, 140, **options)

@@ -14,6 +14,8 @@ Model = Callable[[Doubles], tuple[float, Doubles]]
 _MOST_ROUNDS = 4
 _NEARLY_LINEAR = 0.15  # the largest change of an unknown that needs no further round
 _MOST_DELAY, _MOST_HASTE = 1.5, 3.0  # in deviations. Interruptions only ever add time, so a delay says less
+_USUAL_OUTLIERS = 0.32  # the share of timings that miss by over a deviation
+_JITTER_STEP, _MOST_JITTER = 0.05, 6.0
 _RECALLED_SHARE = 0.12  # of the first uncertainty: an earlier run may have met a busy machine
 _RECALLED_DEPARTURE_SHARE = 0.4
 
@@ -25,6 +27,7 @@ class Belief:
         self.mean = usual.copy()
         self.covariance = covariance.copy()
         self._first_covariance = covariance
+        self._jitter = 1.0  # how many times as noisy as was assumed. A shared machine would otherwise surprise for ever
 
     def observe(self, model: Model, logarithm: float, noise: float) -> float:
         """Returns the part of the surprise that neither noise nor uncertainty explains."""
@@ -32,7 +35,7 @@ class Belief:
         for _ in range(_MOST_ROUNDS):
             expected, gradient = model(point)
             leaning = self.covariance @ gradient
-            variance = float(gradient @ leaning) + noise**2
+            variance = float(gradient @ leaning) + (self._jitter * noise) ** 2
             surprise = logarithm - expected + float(gradient @ (point - self.mean))
             deviation = math.sqrt(variance)
             credible = min(max(surprise, -_MOST_HASTE * deviation), _MOST_DELAY * deviation)
@@ -41,6 +44,8 @@ class Belief:
                 break
         self.mean = point
         self.covariance -= np.outer(leaning, leaning * ((credible / surprise if surprise else 1) / variance))
+        self._jitter *= math.exp(_JITTER_STEP * ((abs(surprise) > deviation) - _USUAL_OUTLIERS))
+        self._jitter = min(max(self._jitter, 1), _MOST_JITTER)
         return max(0.0, abs(surprise) - 2 * deviation)
 
     def keep_above_zero(self, unknown: int) -> None:
