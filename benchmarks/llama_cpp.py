@@ -38,6 +38,7 @@ MODES = {
     "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
     "ngram-mod": "--spec-type ngram-mod --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 0 --spec-ngram-mod-n-max 15",
 }
+READ_BEFOREHAND = "--load-mode none"  # as we do. Pages of a mapped file may be missing when the clock runs
 CACHE_FLAGS = {"auto": "", "int8": " -ctk q8_0 -ctv q8_0"}
 
 
@@ -50,7 +51,7 @@ def built_in_text() -> str:
 def llama_server(arguments: argparse.Namespace, flags: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    flags += f" --port {port} --threads {arguments.threads} --no-cache-prompt --cache-ram 0"
+    flags += f" --port {port} --threads {arguments.threads} --no-cache-prompt --cache-ram 0 {READ_BEFOREHAND}"
     flags += CACHE_FLAGS[arguments.kv_cache_dtype]
     command = [arguments.programs / "llama-server", "--model", arguments.gguf, *flags.split()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -95,9 +96,8 @@ def batch(arguments: argparse.Namespace, extra: list[str]) -> None:
 
 
 def llama_bench_command(arguments: argparse.Namespace, flags: str) -> list[str]:
-    """It reads the file beforehand, as we do. Pages of a mapped one may be missing when its clock runs."""
     flags += CACHE_FLAGS[arguments.kv_cache_dtype]
-    options = f"-t {arguments.threads} {flags} --load-mode none -o json".split()
+    options = f"-t {arguments.threads} {flags} {READ_BEFOREHAND} -o json".split()
     return [str(arguments.programs / "llama-bench"), "-m", arguments.gguf, *options]
 
 
