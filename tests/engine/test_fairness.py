@@ -13,7 +13,7 @@ from tests.support.scheduling import advance, request, scheduler_of
 from tests.support.work import fuzzing, work
 
 PRICES = {  # of a pass, in seconds
-    "narrow cpu": lambda rows: max(0.021, 0.012 + 0.0036 * rows),  # AVX2, from docs/performance.md
+    "narrow cpu": lambda rows: max(0.021, 0.012 + 0.0036 * rows),  # AVX2
     "wide cpu": lambda rows: 0.018 + 0.0002 * rows + 0.0012 * max(0, rows - 12),
     "gpu": lambda rows: 0.008 + 0.00002 * rows,
 }

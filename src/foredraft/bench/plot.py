@@ -35,7 +35,7 @@ def draw_plot(path: Path, title: str, labels: Sequence[str], series: Mapping[str
             ratios = [
                 f"\n{rate / base:.2f}x" if side and base else "" for rate, base in zip(rates, baseline, strict=True)
             ]
-            axes.bar_label(bars, [f"{rate:.0f}{ratio}" for rate, ratio in zip(rates, ratios, strict=True)], fontsize=9)
+            axes.bar_label(bars, [f"{rate:.1f}{ratio}" for rate, ratio in zip(rates, ratios, strict=True)], fontsize=9)
         axes.set_xticks(range(len(labels)), labels)
         axes.set_ylabel("tokens per second")
         axes.set_title(title, fontsize=10)

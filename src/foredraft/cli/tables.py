@@ -46,4 +46,4 @@ def plot_results(
     results = [result for group in groups for result in group]
     labels = [Path(r.prompts).stem + f"\n{r.concurrency} at once" * (r.concurrency > 1) for r in results]
     series = {label: [getattr(result, side).tokens_per_second for result in results] for side, label in sides.items()}
-    draw_plot(path, f"{setup['model']}\n{setup['processor']}", labels, series)
+    draw_plot(path, f"{Path(str(setup['model'])).name}\n{setup['processor']}", labels, series)
