@@ -51,7 +51,7 @@ class IdleWork:
     """It makes the engine, which needs room for the drafter that is to come. Nothing else is done before it idles."""
 
     def __init__(self, loaded: Loaded, cache_share: float, tell: Callable[[str], None]) -> None:
-        """`tell` gets the progress. Under the ratio rule a seed's tokens depend on the drafter, so that one stays."""
+        """`tell` gets the progress."""
         self.drafter_name = loaded.drafter_name
         self._loaded = loaded
         self._tell = tell
@@ -62,7 +62,7 @@ class IdleWork:
         self._look: Callable[[float], bool] = lambda seconds: False
         self._was_wanted = False
         self._next_check: float | None = None  # of the free memory, while work is under way
-        is_on = loaded.config.idle_learning and loaded.config.verify == "coupled"
+        is_on = loaded.config.works_while_idle
         if is_on and _is_makeshift(loaded):
             self._config = fitted_config(loaded)
             self._spec = DSparkSpec.read(self._config, loaded.target.spec)
@@ -155,9 +155,7 @@ class IdleWork:
         with (shelf.create() / "fitting.lock").open("w") as lock:
             while not took(lock.fileno()):
                 yield _SECONDS_BETWEEN_LOOKS
-            if shelf.has_fitted and not self._loads(shelf):
-                shutil.rmtree(shelf.fitted)
-            if not shelf.has_fitted:
+            if not (found := self._find(shelf)):
                 self._is_making = True
                 try:
                     yield from self._make(shelf.path / "passages", shelf.fitted)
@@ -171,7 +169,7 @@ class IdleWork:
             )
         while self._is_cache_missed():
             yield _SECONDS_UNTIL_LEFT - self._waited_seconds
-        self._swap(shelf)
+        self._swap(found or self._load(shelf))
 
     def _is_cache_missed(self) -> bool:
         """An agent pauses while its tools run, and would then wait minutes for its conversation to be read again."""
@@ -222,17 +220,19 @@ class IdleWork:
         config = replace(loaded.config, drafter=shelf.fitted)
         return loaded.with_drafters(select_drafters(config, open_target(config), loaded.target.spec))
 
-    def _loads(self, shelf: Shelf) -> bool:
-        with suppress(CheckpointError):
-            return bool(self._load(shelf))
-        return False
+    def _find(self, shelf: Shelf) -> Loaded | None:
+        """What another process has fitted meanwhile. One that is damaged is deleted."""
+        if shelf.has_fitted:
+            with suppress(CheckpointError):
+                return self._load(shelf)
+            shutil.rmtree(shelf.fitted)
+        return None
 
-    def _swap(self, shelf: Shelf) -> None:
+    def _swap(self, fitted: Loaded) -> None:
         """The table stays beside a tree's drafter, with what it has learned."""
         loaded = self._loaded
         names = (loaded.drafter_name or "").split(" + ")
         staying = [each for each in zip(names, loaded.drafters, strict=True) if loaded.planned and not each[1].taps]
-        fitted = self._load(shelf)
         self.engine.swap_drafters([*fitted.drafters, *(drafter for _, drafter in staying)])
         self.drafter_name = " + ".join([Origin.FITTED.name.lower(), *(name for name, _ in staying)])
         replace(fitted, drafters=self.engine.drafters, drafter_name=self.drafter_name).remember_plans(self.engine)

@@ -134,6 +134,11 @@ class EngineConfig:
         """The ratio rule's tokens depend on the draft's length, so it always has a fixed chain."""
         return self.draft_tokens == "auto" and self.verify == "coupled"
 
+    @property
+    def works_while_idle(self) -> bool:
+        """Under the ratio rule a seed's tokens depend on the drafter, so that one stays as it is."""
+        return self.idle_learning and self.verify == "coupled"
+
     def _check_drafting(self) -> None:
         names = self.drafter_names
         for name in names:

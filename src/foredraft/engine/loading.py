@@ -171,7 +171,7 @@ def load(config: EngineConfig) -> Loaded:
 def _keep_learned(loaded: Loaded) -> None:
     learners = [drafter for drafter in loaded.drafters if isinstance(drafter, Learner)]
     config = loaded.config
-    may_tune = config.idle_learning and config.verify == "coupled" and config.prefix_cache_bytes != 0
+    may_tune = config.works_while_idle and config.prefix_cache_bytes != 0
     learns_while_idle = may_tune and any(isinstance(each, DFlashDrafter) for each in loaded.drafters)
     if not (learners or learns_while_idle):
         loaded.target.group.close()
