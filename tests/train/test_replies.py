@@ -7,6 +7,8 @@ import pytest
 
 from foredraft import ForedraftError
 from foredraft.adapt.samples import SampleStore
+from foredraft.core.config import EngineConfig
+from foredraft.engine.loading import load
 from foredraft.prompts import Prompt
 from foredraft.train.folder import beside
 from foredraft.train.prompt_pool import PromptPool
@@ -32,9 +34,10 @@ def showing(tiny_llama, tmp_path_factory):
     return folder
 
 
-def written(model, folder, pool, seconds=60):
+def written(model, folder, pool, seconds=60, **options):
     folder.mkdir(exist_ok=True)
-    writer = ReplyWriter(loaded_target(model), [1], pool, RECIPE, raw=False)
+    loaded = load(EngineConfig(model, "none", **options)) if options else loaded_target(model)
+    writer = ReplyWriter(loaded, [1], pool, RECIPE, raw=False)
     writer.open(folder, 1e9)
     writer.write(seconds, 1e9, lambda: None)
     return writer
@@ -109,7 +112,35 @@ def test_a_records_tools_and_variables_reach_the_template_and_tell_it_from_a_rep
     records = [{}, {"tools": tools}, {"chat_template_kwargs": {"mood": "calm"}}]
     pool = pool_of(tmp_path, *({"prompt": "Hi"} | record for record in records))
     texts = prompt_texts(written(showing, tmp_path, pool, 12).learned.samples)
-    assert {text.partition("<s>")[0].strip() for text in texts} == {"", "add", "calm"}
+    assert {text.partition("<s>")[0].removeprefix("False").strip() for text in texts} == {"", "add", "calm"}
+
+
+def switches_of(samples):
+    return [text.partition(" ")[0] for text in prompt_texts(samples)]
+
+
+@pytest.mark.parametrize("num_prompts", [1, 2])
+def test_every_other_reply_is_without_a_thought(showing, tmp_path, counted_time, num_prompts):
+    writer = written(showing, tmp_path, PromptPool(PROMPTS[:num_prompts], PROMPTS[2:4]), 60)
+    learned = switches_of(writer.learned.samples)
+    assert (set(learned), abs(learned.count("False") - learned.count("")) <= 2) == ({"", "False"}, True)
+    assert sorted(switches_of(writer.held_out.samples)) == ["", "False"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "record", "switch"),
+    [
+        ({"reasoning": "on"}, {}, "True"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, {}, "True"),
+        ({}, {"enable_thinking": True}, "True"),
+        ({}, {"reasoning_effort": "high"}, "True"),
+        ({}, {"temperature": 0}, ""),
+    ],
+)
+def test_thinking_stays_as_a_flag_or_a_record_has_it(showing, tmp_path, counted_time, flags, record, switch):
+    pool = pool_of(tmp_path, {"prompt": "Hi"} | record)
+    switches = switches_of(written(showing, tmp_path, pool, 12, **flags).learned.samples)
+    assert (set(switches), len(switches) > 1) == ({switch}, True)
 
 
 def test_a_records_options_shape_its_replies(tiny_llama, tmp_path, counted_time):

@@ -53,6 +53,11 @@ class ChatTemplate:
     def can_think(self) -> bool:
         return self._has_levels or bool(self.habits.switches) or self.habits.always_thinks
 
+    @property
+    def leaves_thinking_open(self) -> bool:
+        """Whether the model can think, and no flag says whether it is to."""
+        return self.can_think and self._defaults.thinks is None
+
     def check_reasoning(self, options: ChatOptions) -> None:
         if self._has_levels:
             return

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from foredraft.adapt.descent.recipe import Recipe
+from foredraft.chat.options import SWITCHES
 from foredraft.core.errors import PromptError
 from foredraft.core.request import SamplingParams
 from foredraft.engine.core import Engine
@@ -45,6 +46,7 @@ class Questions:
 
     def __init__(self, engine: Engine, recipe: Recipe, *, raw: bool) -> None:
         self._engine, self._recipe, self._raw = engine, recipe, raw
+        self._may_skip_thought = not raw and engine.tokenizer.template.leaves_thinking_open
         self._preparer = RecordPreparer(engine, _UNCUT, raw=raw)
         self._left_out: set[int] = set()  # the ids of prompts
 
@@ -59,10 +61,13 @@ class Questions:
                 first_error = first_error or error
         raise PromptError(str(first_error))
 
-    def of(self, prompt: Prompt) -> Question | None:
+    def of(self, prompt: Prompt, turn: int = 0) -> Question | None:
+        """A thought outlasts a training reply, so in odd turns a model answers at once, unless the user has chosen."""
         if id(prompt) not in self._left_out:
+            skips_thought = turn % 2 and self._may_skip_thought and not (prompt.template_variables or prompt.options)
+            asked = replace(prompt, template_variables={SWITCHES[0]: False}) if skips_thought else prompt
             try:
-                return Question(prompt, self._preparer.prepare(prompt), self._recipe)
+                return Question(asked, self._preparer.prepare(asked), self._recipe)
             except PromptError as error:
                 self._left_out.add(id(prompt))
                 if (count := len(self._left_out)) <= _MAX_WARNINGS:

@@ -89,13 +89,13 @@ class ReplyWriter:
         numbers = (number for number in range(len(self._pool.held_out)) if number not in self._held_out_done)
         for turn in itertools.count():
             number = next(numbers, None) if turn % _HELD_OUT_EVERY == 1 and self._held_out_room > 0 else None
-            if number is not None and (question := self.questions.of(self._pool.held_out[number])):
+            if number is not None and (question := self.questions.of(self._pool.held_out[number], number)):
                 yield question, 0, number
             question = None
             while not question:  # within one turn, or a held-out prompt could come first and take all the time
                 repeats, index = divmod(int(self.counts["requests"]), len(self._pool.learned))
                 self.counts["requests"] += 1
-                question = self.questions.of(self._pool.learned[index])
+                question = self.questions.of(self._pool.learned[index], index + repeats)
             yield question, repeats, None
 
     def _submit(self) -> None:
