@@ -202,7 +202,7 @@ def test_learning_is_given_up_only_for_a_gain_that_is_more_than_luck(gains, expe
     assert blending.best_share(counts) == expected
 
 
-@pytest.mark.parametrize(("gains", "expected"), [([9, 9], 0.5), ([9, -8, 1], 0.5), ([3, 4, 2], 1.0)])
-def test_a_run_from_a_fit_keeps_half_unless_another_share_is_clearly_ahead(gains, expected):
+@pytest.mark.parametrize(("gains", "expected"), [([9, 9], 0.75), ([9, -8, 1], 0.75), ([3, 4, 2], 1.0)])
+def test_a_run_from_a_fit_keeps_three_quarters_unless_another_share_is_clearly_ahead(gains, expected):
     counts = [dict.fromkeys(blending.KEPT_SHARES, 20) | {1.0: 20 + gain} for gain in gains]
     assert blending.best_share(counts, blending.USUAL_SHARE_FOR_A_FIT) == expected

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from foredraft import LLM
 from foredraft.adapt.descent import evaluation
+from foredraft.adapt.descent.recipe import Recipe
 from foredraft.adapt.samples import SampleStore, load_group
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.vocabulary import EMBEDDING
@@ -60,6 +61,27 @@ def test_an_interrupted_fit_keeps_its_passages_and_a_slow_target_reads_only_some
     train(twin, tmp_path, 14, lambda share, activity: activities.append(activity), **options)
     assert activities[0].endswith("fit on: 2")
     assert 2 < config_of(tmp_path)["foredraft"]["training"]["passages"] < NUM_PASSAGES
+
+
+@pytest.mark.parametrize(
+    ("weights", "work", "reading", "seconds"),
+    [
+        (4e8, 1000, 0, 450),
+        (3e9, 3600, 100, 2300),
+        (3e9, 300, 120, 81),  # the passages are most of what so short a run can learn
+        (7e10, 1000, 100, 700),
+        (3e9, 100, 100, 0),  # it has resumed with less time
+    ],
+)
+def test_the_larger_the_target_the_longer_it_writes(weights, work, reading, seconds):
+    assert Recipe().reply_share_for_a_fit(weights, work, reading) * (work - reading) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(("init", "share"), [("auto", 0.8), (None, RECIPE.reply_share)])
+def test_only_a_fitted_drafters_run_writes_longer_for_a_large_target(twin, tmp_path, init, share):
+    train(twin, tmp_path, 40, init=init, recipe=replace(RECIPE, even_weights=1, reading_share=0))
+    written = SampleStore(beside(tmp_path), "replies").note["seconds"]
+    assert written / 40 == pytest.approx(share, abs=0.15)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,22 @@ def switches_of(samples):
     return [text.partition(" ")[0] for text in prompt_texts(samples)]
 
 
+def test_options_and_variables_that_are_not_about_thinking_leave_it_open(showing, tmp_path, counted_time):
+    pool = pool_of(tmp_path, {"prompt": "Hi", "temperature": 0, "chat_template_kwargs": {"mood": "calm"}})
+    writer = written(showing, tmp_path, pool, 12)
+    assert {text.partition("<s>")[0] for text in prompt_texts(writer.learned.samples)} == {" calm ", "False calm "}
+    raced = [tiny.tokenizer().decode(each.tokens) for each in writer.questions.encoded(2 * pool.learned)]
+    assert [text.startswith("False") for text in raced] == [False, True]
+
+
+def test_a_template_that_refuses_the_switch_loses_no_prompt(showing, tmp_path, counted_time, caplog):
+    model = tiny.edited_copy(showing, tmp_path / "model")
+    refusal = "{% if enable_thinking is false %}{{ raise_exception('It always thinks') }}{% endif %}"
+    (model / "chat_template.jinja").write_text(refusal + SHOWING)
+    switches = switches_of(written(model, tmp_path / "run", PromptPool(PROMPTS[:1], []), 12).learned.samples)
+    assert (set(switches), len(switches) > 1, "left out" in caplog.text) == ({""}, True, False)
+
+
 @pytest.mark.parametrize("num_prompts", [1, 2])
 def test_every_other_reply_is_without_a_thought(showing, tmp_path, counted_time, num_prompts):
     writer = written(showing, tmp_path, PromptPool(PROMPTS[:num_prompts], PROMPTS[2:4]), 60)
@@ -134,7 +150,7 @@ def test_every_other_reply_is_without_a_thought(showing, tmp_path, counted_time,
         ({"chat_template_kwargs": {"enable_thinking": True}}, {}, "True"),
         ({}, {"enable_thinking": True}, "True"),
         ({}, {"reasoning_effort": "high"}, "True"),
-        ({}, {"temperature": 0}, ""),
+        ({"chat_template_kwargs": {"reasoning_effort": "high"}}, {}, ""),
     ],
 )
 def test_thinking_stays_as_a_flag_or_a_record_has_it(showing, tmp_path, counted_time, flags, record, switch):

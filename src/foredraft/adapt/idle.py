@@ -1,7 +1,6 @@
 """While an engine has no requests, the bundled drafter is fitted to its target, and a drafter learns from replies."""
 
 import logging
-import math
 import shutil
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -56,7 +55,7 @@ class IdleWork:
         self._loaded = loaded
         self._tell = tell
         self._pieces: Generator[float | None, None, None] | None = None  # of the fit
-        self._is_making = False  # a fit that only waits holds no memory
+        self._is_making = False  # a fit that only waits holds little memory
         self._tuning: Tuning | None = None
         self._waited_seconds = 0.0  # since the engine was last wanted
         self._look: Callable[[float], bool] = lambda seconds: False
@@ -210,9 +209,7 @@ class IdleWork:
         target = self._loaded.target
         if target.ops.device != HOST:
             return _MOST_ROWS
-        shares = target.spec.outline.read_shares
-        weights = sum(math.prod(shape) * shares.get(name, 1) for name, shape in target.spec.outline.tensors.items())
-        rows = int(_WEIGHTS_BY_ROWS * self._loaded.threads / weights)
+        rows = int(_WEIGHTS_BY_ROWS * self._loaded.threads / target.spec.outline.active_weights)
         return min(_MOST_ROWS, max(_FEWEST_ROWS, rows - rows % _FEWEST_ROWS))
 
     def _load(self, shelf: Shelf) -> Loaded:

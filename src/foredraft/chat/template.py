@@ -32,7 +32,7 @@ class ChatTemplate:
         self.end_tokens = frozenset([*end_tokens, *(added[marker] for marker in ends if marker in added)])
         self._name = name
         self._tokenizer = tokenizer
-        self._defaults = defaults
+        self.defaults = defaults
         self.check_variables(defaults.variables)
         self.check_reasoning(defaults)
 
@@ -53,11 +53,6 @@ class ChatTemplate:
     def can_think(self) -> bool:
         return self._has_levels or bool(self.habits.switches) or self.habits.always_thinks
 
-    @property
-    def leaves_thinking_open(self) -> bool:
-        """Whether the model can think, and no flag says whether it is to."""
-        return self.can_think and self._defaults.thinks is None
-
     def check_reasoning(self, options: ChatOptions) -> None:
         if self._has_levels:
             return
@@ -72,7 +67,7 @@ class ChatTemplate:
         self.check_reasoning(options)
         if options.continue_final_message and self._would_drop_thought(dialogue):
             return self._with_begun_thought(dialogue, options)
-        thinks = self._defaults.thinks if options.thinks is None else options.thinks
+        thinks = self.defaults.thinks if options.thinks is None else options.thinks
         variables = self._variables(options, thinks)
         if toolbox := options.toolbox:
             toolbox = replace(toolbox, functions=self.controls.escaped(toolbox.functions))
@@ -111,7 +106,7 @@ class ChatTemplate:
         return "reasoning_effort" in self.source
 
     def _variables(self, options: ChatOptions, thinks: bool | None) -> dict[str, Any]:
-        variables = {**self._defaults.variables, **options.variables}
+        variables = {**self.defaults.variables, **options.variables}
         if "documents" in variables:
             variables["documents"] = self.controls.escaped(variables["documents"])
         if thinks is None:
@@ -140,7 +135,7 @@ class ChatTemplate:
         return thought.skipped(text) + ("" if options.toolbox else thought.answer_header)  # a call has its own header
 
     def _apply(self, turns: list[Message], **options: Any) -> str:
-        options = {"add_generation_prompt": True, **self._defaults.variables, **options}
+        options = {"add_generation_prompt": True, **self.defaults.variables, **options}
         try:
             return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything

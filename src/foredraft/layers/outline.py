@@ -1,5 +1,6 @@
 """What building a model has shown of it. A `Survey` gives this from the config alone."""
 
+import math
 from dataclasses import dataclass, field
 
 from foredraft.cache.shapes import CacheShape, LayerState
@@ -30,6 +31,11 @@ class Outline:
     rotaries: dict[Rotary, None] = field(default_factory=dict)
     head_size: int | None = None  # of the first attention layer
     interleaved: bool = False  # whether the stored queries and keys turn channels 2i and 2i + 1 together
+
+    @property
+    def active_weights(self) -> float:
+        """All, but of the experts only as many as a token goes through."""
+        return sum(math.prod(shape) * self.read_shares.get(name, 1) for name, shape in self.tensors.items())
 
     def declare(self, state: LayerState) -> int:
         """Returns the number by which a pass finds the state."""

@@ -18,7 +18,7 @@ from foredraft.adapt.descent.parameters import Parameters
 from foredraft.adapt.samples import Sample, load_group
 
 KEPT_SHARES = (1.0, 0.75, 0.5, 0.25)  # of the change
-USUAL_SHARE_FOR_A_FIT = 0.5  # a run too short to tell the shares apart has too few replies to keep more
+USUAL_SHARE_FOR_A_FIT = 0.75  # a run too short to tell the shares apart has too few replies to keep more
 
 _FEWEST_PARTS = 3
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from foredraft.adapt.descent.recipe import Recipe
@@ -46,7 +47,9 @@ class Questions:
 
     def __init__(self, engine: Engine, recipe: Recipe, *, raw: bool) -> None:
         self._engine, self._recipe, self._raw = engine, recipe, raw
-        self._may_skip_thought = not raw and engine.tokenizer.template.leaves_thinking_open
+        template = engine.tokenizer.template
+        is_chosen = template.defaults.reasoning != "auto" or _settle_thinking(template.defaults.variables)
+        self._may_skip_thought = not raw and template.can_think and not is_chosen
         self._preparer = RecordPreparer(engine, _UNCUT, raw=raw)
         self._left_out: set[int] = set()  # the ids of prompts
 
@@ -63,11 +66,13 @@ class Questions:
 
     def of(self, prompt: Prompt, turn: int = 0) -> Question | None:
         """A thought outlasts a training reply, so in odd turns a model answers at once, unless the user has chosen."""
+        if turn % 2 and self._may_skip_thought and not _settle_thinking([*prompt.template_variables, *prompt.options]):
+            unthinking = replace(prompt, template_variables={**prompt.template_variables, SWITCHES[0]: False})
+            with suppress(PromptError):  # a template may refuse the switch, or an empty thought may not fit
+                return Question(unthinking, self._preparer.prepare(unthinking), self._recipe)
         if id(prompt) not in self._left_out:
-            skips_thought = turn % 2 and self._may_skip_thought and not (prompt.template_variables or prompt.options)
-            asked = replace(prompt, template_variables={SWITCHES[0]: False}) if skips_thought else prompt
             try:
-                return Question(asked, self._preparer.prepare(asked), self._recipe)
+                return Question(prompt, self._preparer.prepare(prompt), self._recipe)
             except PromptError as error:
                 self._left_out.add(id(prompt))
                 if (count := len(self._left_out)) <= _MAX_WARNINGS:
@@ -75,5 +80,11 @@ class Questions:
         return None
 
     def encoded(self, prompts: Iterable[Prompt]) -> Iterator[EncodedPrompt]:
-        for prompt in filter(self.of, prompts):
-            yield from encode_prompts(self._engine, [prompt], raw=self._raw)
+        for turn, prompt in enumerate(prompts):
+            if question := self.of(prompt, turn):
+                yield from encode_prompts(self._engine, [question.prompt], raw=self._raw)
+
+
+def _settle_thinking(names: Iterable[str]) -> bool:
+    """Whether one of these options or template variables may have a say in how a model thinks."""
+    return any(word in name for name in names for word in ("think", "reason", "continue_final_message"))

@@ -93,7 +93,7 @@ class Run:
                 rows = self._writer.engine.limits.max_rows
                 calibrating.read(reading, rows, job.recipe.reading_share * times.work, times.work, report)
             turns = Turns(self._writer, reading, self._room, times, report)
-            learner = turns.take(self._learner, job.recipe.reply_share, has_learner=self._folder.start_path.exists())
+            learner = turns.take(self._learner, self._reply_share(times), has_learner=self._folder.start_path.exists())
             report(1, "Measuring on held-out replies")
             learner.blend()
             record = self._record(learner, times.measuring)
@@ -115,6 +115,13 @@ class Run:
     def _reading(self) -> Reading:
         """It has no passages unless the run starts from a fit."""
         return Reading(self._loaded, self._design.taps, self._folder.state)
+
+    def _reply_share(self, times: budget.Times) -> float:
+        recipe = self._job.recipe
+        if not self._design.is_fitted:
+            return recipe.reply_share
+        weights = self._loaded.target.spec.outline.active_weights
+        return recipe.reply_share_for_a_fit(weights, times.work, self._reading.seconds)
 
     def _load_ancestor(self, selection: list[Selected]) -> Ancestor:
         ancestor = Ancestor.load(selection, self._loaded)

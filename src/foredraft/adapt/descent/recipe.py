@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Recipe:
     reply_share: float = 0.45  # of the time that the passages leave; the rest is for learning
+    even_weights: float = 1.5e9  # of a target whose text takes as long as two passes of a fitted drafter over it
+    most_text_share: float = 0.8  # of the time, for passages and replies together
     reading_share: float = 0.45  # of the time, at most, for the passages that a start is fitted on
     max_reply_tokens: int = 256
     max_length: int = 2304  # of prompt and reply
@@ -44,6 +46,16 @@ class Recipe:
 
     def batches_per_step(self, learning_seconds: float) -> int:
         return max(1, round((max(0, learning_seconds) / self.seconds_for_one_batch) ** 0.5))
+
+    def reply_share_for_a_fit(self, target_weights: float, work: float, reading: float) -> float:
+        """A fitted drafter learns as fast for any target, so a large one must write for longer to keep it fed.
+
+        Of the `work` seconds, the passages have taken `reading`.
+        """
+        text_share = min(self.most_text_share, target_weights / (target_weights + self.even_weights))
+        if (writing := text_share * work - reading) <= 0:
+            return self.reply_share
+        return max(self.reply_share, writing / (work - reading))
 
     def for_a_fit(self) -> "Recipe":
         """Its layers are trained already, and the full rates would first undo some of that."""
