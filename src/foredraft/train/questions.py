@@ -64,7 +64,7 @@ class Questions:
                 first_error = first_error or error
         raise PromptError(str(first_error))
 
-    def of(self, prompt: Prompt, turn: int = 0) -> Question | None:
+    def of(self, prompt: Prompt, turn: int) -> Question | None:
         """A thought outlasts a training reply, so in odd turns a model answers at once, unless the user has chosen."""
         if turn % 2 and self._may_skip_thought and not _settle_thinking([*prompt.template_variables, *prompt.options]):
             unthinking = replace(prompt, template_variables={**prompt.template_variables, SWITCHES[0]: False})
