@@ -12,6 +12,7 @@ from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.methods import recognise
 from foredraft.layers.outline import Shapes
+from foredraft.ops.device import devices_for
 from foredraft.target.spec import TargetSpec
 
 
@@ -33,7 +34,9 @@ def save_drafter(folder: Path, config: dict[str, object], target: TargetSpec) ->
 
 
 def _save_weights(folder: Path, shapes: Shapes) -> None:
+    (device,) = devices_for(1)  # a processor takes minutes to draw billions of numbers
     tensors = {
-        name: torch.empty(shape, dtype=torch.bfloat16).normal_(std=shape[-1] ** -0.5) for name, shape in shapes.items()
+        name: torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=shape[-1] ** -0.5).cpu()
+        for name, shape in shapes.items()
     }
     save_file(tensors, folder / "model.safetensors")

@@ -20,7 +20,7 @@ from foredraft.ops.formats import Format
 from foredraft.ops.protocol import MOST_REPLAY_BYTES
 from foredraft.sampling import processing
 from foredraft.sampling.readback import shaped
-from tests.support import mtp, tiny, vision
+from tests.support import tiny, vision
 from tests.support.engines import (
     OracleDrafter,
     complete,
@@ -68,12 +68,6 @@ def test_greedy_tokens_are_those_of_transformers(tiny_llama, gpu):
     assert tokens == logits.argmax(1).tolist()
 
 
-@pytest.fixture(scope="module")
-def drafted_models(tiny_llama, tiny_family, tmp_path_factory):
-    with_head = mtp.save_with_head(tmp_path_factory.mktemp("mtp"))
-    return {method: (tiny_llama, folder) for method, folder in tiny_family.items()} | {"mtp": (with_head, "mtp")}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
@@ -87,11 +81,7 @@ def drafted_models(tiny_llama, tiny_family, tmp_path_factory):
 )
 def test_every_drafter_proposes_what_it_does_on_the_cpu(drafted_models, gpu, method):
     def drafts(backend):
-        model, drafter = drafted_models[method]
-        options = {"drafter": drafter, "draft_tokens": 2, "draft_weights": "fp32"}
-        engine = on_gpu(
-            model, backend, **options | ({} if method in ("model", "mtp") else {"draft_rope": "split-half"})
-        ).engine()
+        engine = on_gpu(backend=backend, draft_tokens=2, draft_weights="fp32", **drafted_models[method]).engine()
         reply, found = engine.submit(PROMPTS[1], greedy(6, ignore_eos=True)), []
         while reply.steps < 3:
             engine.step()

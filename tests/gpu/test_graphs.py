@@ -3,12 +3,22 @@
 import pytest
 import torch
 
+from foredraft import SamplingParams
 from foredraft.core.batch import Batch, Span, chain_parents
 from foredraft.core.config import EngineConfig
 from foredraft.engine.loading import load
 from foredraft.ops.cuda import graphs
+from foredraft.ops.cuda.backend import CudaOps
 from foredraft.ops.protocol import run_directly
 from tests.support import tiny
+from tests.support.engines import greedy
+
+SMALL = {"kv_cache_memory_bytes": 4_000_000, "max_num_seqs": 3}
+NUM_TOKENS = 60 if torch.cuda.is_available() else 5  # the interpreter takes a second for a pass
+REQUESTS = [
+    (29, greedy(NUM_TOKENS, ignore_eos=True)),
+    (4, SamplingParams(temperature=0.8, top_k=40, seed=3, max_tokens=NUM_TOKENS, ignore_eos=True)),
+]
 
 
 def passes():
@@ -49,6 +59,33 @@ def test_replays_with_changed_inputs_equal_the_eager_path_and_padding_touches_no
     assert (len(replayed.replay), len(replayed.recurrent._replay)) == (1, 1)
     keys, _, states, *_ = contents(replayed)
     assert all((part.cpu() == 7).all() for part in (keys[:, [0, 7]], states[3]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("draft_tokens", [2, "auto"])
+@pytest.mark.parametrize("method", ["dflash", "dflash2", "dspark", "eagle3", "mtp", "model", "hybrid", "experts"])
+def test_graphs_give_the_tokens_and_drafts_of_eager_launches(gpu, drafted_models, monkeypatch, method, draft_tokens):
+    """A read-back in a pass would fail its capture."""
+
+    def run():
+        config = EngineConfig(backend="cuda", draft_tokens=draft_tokens, **SMALL | drafted_models[method])
+        engine = load(config).engine()
+        replies = [engine.submit(tiny.random_tokens(size, size), params) for size, params in REQUESTS]
+        drafts = []
+        while not engine.scheduler.idle:
+            engine.step()
+            drafts += [list(reply.last_step.draft.tokens) for reply in replies if reply.last_step]
+        assert any(drafts)
+        return engine, [reply.token_ids for reply in replies], drafts
+
+    engine, tokens, drafts = run()
+    for cache in (engine.cache, *(each.cache for each in engine.drafting.followers if each.drafter.taps)):
+        assert len(cache.replay)
+        assert all(cache.replay._graphs.values())
+    monkeypatch.setattr(CudaOps, "replay", lambda self: run_directly)
+    _, eager_tokens, eager_drafts = run()
+    assert tokens == eager_tokens
+    assert drafts == eager_drafts or draft_tokens == "auto"  # a planner goes by the clock
 
 
 def test_a_size_whose_buffers_would_be_too_many_runs_without_a_graph(monkeypatch):
