@@ -34,10 +34,10 @@ def showing(tiny_llama, tmp_path_factory):
     return folder
 
 
-def written(model, folder, pool, seconds=60, **options):
+def written(model, folder, pool, seconds=60, raw=False, **options):
     folder.mkdir(exist_ok=True)
     loaded = load(EngineConfig(model, "none", **options)) if options else loaded_target(model)
-    writer = ReplyWriter(loaded, [1], pool, RECIPE, raw=False)
+    writer = ReplyWriter(loaded, [1], pool, RECIPE, raw=raw)
     writer.open(folder, 1e9)
     writer.write(seconds, 1e9, lambda: None)
     return writer
@@ -157,6 +157,11 @@ def test_thinking_stays_as_a_flag_or_a_record_has_it(showing, tmp_path, counted_
     pool = pool_of(tmp_path, {"prompt": "Hi"} | record)
     switches = switches_of(written(showing, tmp_path, pool, 12, **flags).learned.samples)
     assert (set(switches), len(switches) > 1) == ({switch}, True)
+
+
+def test_a_raw_prompt_is_asked_as_it_is_in_every_turn_of_a_model_that_thinks(showing, tmp_path, counted_time):
+    texts = prompt_texts(written(showing, tmp_path, pool_of(tmp_path, {"prompt": "Hi"}), 12, raw=True).learned.samples)
+    assert ({text.removeprefix("<s>") for text in texts}, len(texts) > 1) == ({"Hi"}, True)
 
 
 def test_a_records_options_shape_its_replies(tiny_llama, tmp_path, counted_time):

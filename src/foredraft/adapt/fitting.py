@@ -4,7 +4,7 @@ import bisect
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,11 @@ _BYTES_PER_TOKEN = 5_200  # of the vocabulary: its rows, in parts and joined
 class Fitted:
     tensors: dict[str, Tensor]
     token_ids: Tensor  # of its head's rows
+
+    @classmethod
+    def of_checkpoint(cls, tensors: dict[str, Tensor]) -> Self:
+        offsets = tensors.pop(TOKEN_OFFSETS)
+        return cls(tensors, offsets + torch.arange(len(offsets)))
 
     def checkpoint(self) -> dict[str, Tensor]:
         return self.tensors | {TOKEN_OFFSETS: self.token_ids - torch.arange(len(self.token_ids))}

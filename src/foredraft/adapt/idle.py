@@ -10,11 +10,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from foredraft.adapt.fitting import fit, fitted_config, require_fitting_memory
+from foredraft.adapt.fitting import Fitted, fit, fitted_config, require_fitting_memory
 from foredraft.adapt.keeping import took
 from foredraft.adapt.pieces import Pieces, within
 from foredraft.adapt.polishing import polish
 from foredraft.adapt.reading import Reading
+from foredraft.adapt.samples import load_group, save_groups
 from foredraft.adapt.saving import save_drafter
 from foredraft.adapt.source import is_source
 from foredraft.adapt.tuning import Tuning
@@ -188,14 +189,23 @@ class IdleWork:
                 )
                 noted = percent
             yield
-        require_fitting_memory(self._spec)  # the KV cache may have grown meanwhile
-        fitted = yield from fit(self._loaded, self._spec, reading)
+        fitted = yield from self._regression(reading, states / "regression.safetensors")
         self._tell("fitting a drafter while idle: the last steps")
         trim_heap()
         polishing = polish(self._loaded, self._spec, fitted, reading, states, self._rows_at_once(), self._is_wanted)
         fitted = (yield from within(_MOST_POLISHING_SECONDS, polishing)) or fitted
         folder.mkdir(exist_ok=True)
         yield from save_drafter(folder, fitted.checkpoint(), self._config.fields, Format.INT8)
+
+    def _regression(self, reading: Reading, path: Path) -> Pieces[Fitted]:
+        require_fitting_memory(self._spec)  # the KV cache may have grown meanwhile
+        if path.exists():
+            with suppress(TrainingError):  # it is damaged
+                return Fitted.of_checkpoint(load_group(path, "fitted"))
+        fitted = yield from fit(self._loaded, self._spec, reading)
+        save_groups(path, {"fitted": fitted.checkpoint()}, "")
+        yield
+        return fitted
 
     def _reading(self, folder: Path) -> Reading:
         with suppress(TrainingError):
