@@ -95,10 +95,11 @@ def test_requests_between_the_pieces_get_plain_decodings_tokens_and_at_last_the_
     passes, lookup = count_passes(idle, monkeypatch), idle.engine.drafters[0]
     assert idle.work(after(0))
     assert (passes, news, shelf_of(twin).path.exists()) == ([], [], False)
-    last_written = shelf_of(twin).path / "passages" / "replies-0000000.safetensors"
+    rounds_begun, run = [], rounds.Round.run
+    monkeypatch.setattr(rounds.Round, "run", lambda *given: rounds_begun.append(True) or run(*given))
     for number in itertools.count():
         passes.clear()
-        if not idle.work(after(300 if last_written.exists() else 1)):  # a batch that is broken off begins again
+        if not idle.work(after(300 if rounds_begun else 1)):  # a batch that is broken off begins again
             break
         assert len(passes) <= 1
         if number % 16 == 0:
@@ -177,6 +178,23 @@ def test_a_restart_takes_up_the_saved_regression(twin, no_polishing, monkeypatch
     start(twin).work(never)
     assert len(fits) == is_damaged
     assert all(tensor.equal(uninterrupted[name]) for name, tensor in fitted_weights(twin).items())
+
+
+def test_a_restart_writes_only_the_replies_that_were_not_saved(twin, monkeypatch):
+    asked, answer = [], polishing._answer
+    monkeypatch.setattr(polishing, "_REPLIES_AT_ONCE", 2)
+    monkeypatch.setattr(polishing, "_answer", lambda *given: asked.extend(given[-1]) or answer(*given))
+    monkeypatch.setattr(rounds.Round, "run", lambda *given: (None for _ in ()))
+    start(twin).work(never)
+    uninterrupted = asked.copy()
+    shutil.rmtree(shelf_of(twin).fitted)
+    saved = shelf_of(twin).path / "passages" / "replies-0000000.safetensors"
+    idle = start(twin)
+    assert idle.work(lambda seconds: saved.exists())
+    idle._pieces.close()
+    asked.clear()
+    start(twin).work(never)
+    assert asked == uninterrupted[2:] != []
 
 
 def test_it_waits_for_another_process_and_takes_that_ones_drafter(twin, no_polishing, monkeypatch):

@@ -19,12 +19,14 @@ from foredraft.core.repetition import loop_start
 from foredraft.core.request import SamplingParams
 from foredraft.drafters.dspark import DSparkSpec
 from foredraft.drafters.recorder import Recorder
+from foredraft.engine.core import Engine
 from foredraft.engine.loading import Loaded
 
 _log = logging.getLogger(__name__)
 
 _PASSES = 0.7
 _HELD_OUT_PASSAGES = 12
+_REPLIES_AT_ONCE = 4  # a kill loses those under way
 _REPLY = SamplingParams(max_tokens=96, temperature=0)
 
 
@@ -47,8 +49,7 @@ def polish(
     places = range(1, len(samples), max(2, len(samples) // _HELD_OUT_PASSAGES))[:_HELD_OUT_PASSAGES]
     prompts = [samples[place].tokens[: samples[place].num_prompt_tokens].tolist() for place in places]
     replies = _stored_replies(folder)
-    if not replies.samples and (written := (yield from _answer(loaded, spec, prompts, rows_at_once))):
-        replies.add(written, {})
+    yield from _write_replies(loaded, spec, prompts, rows_at_once, replies)
     if not replies.samples:
         return None
     round = Round(
@@ -74,19 +75,28 @@ def _stored_replies(folder: Path) -> SampleStore:
     return SampleStore(folder, "replies")
 
 
-def _answer(loaded: Loaded, spec: DSparkSpec, prompts: Sequence[list[int]], rows_at_once: int) -> Pieces[list[Sample]]:
+def _write_replies(
+    loaded: Loaded, spec: DSparkSpec, prompts: Sequence[list[int]], rows_at_once: int, store: SampleStore
+) -> Pieces[None]:
     target = loaded.target
     recorder = Recorder([*spec.taps, target.spec.num_layers], STORED_DTYPE)
     length = min(max(map(len, prompts), default=0) + (_REPLY.max_tokens or 0), target.spec.context_length)
     shape = target.cache_shape
     config = EngineConfig(
         max_model_len=length,
-        max_num_seqs=_HELD_OUT_PASSAGES,
+        max_num_seqs=_REPLIES_AT_ONCE,
         max_num_batched_tokens=rows_at_once,
         tensor_parallel_size=loaded.config.tensor_parallel_size,
         prefix_cache_bytes=pages_for(length) * (shape.full_page_bytes + shape.sliding_page_bytes),
     )
     engine = replace(loaded, config=config, drafters=[recorder], draft_tokens=0, planned=False).engine()
+    for start in range(store.note.get("num_asked", 0), len(prompts), _REPLIES_AT_ONCE):
+        end = start + _REPLIES_AT_ONCE
+        if written := (yield from _answer(engine, recorder, prompts[start:end])):
+            store.add(written, {"num_asked": end})
+
+
+def _answer(engine: Engine, recorder: Recorder, prompts: Sequence[list[int]]) -> Pieces[list[Sample]]:
     replies = []
     for prompt in prompts:  # one by one, so that a template's opening is read once
         replies.append(reply := engine.submit(prompt, _REPLY))
