@@ -1,5 +1,7 @@
 """A tree's nodes against the reference packages, which know only chains."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from foredraft.cache.model import ModelCache
 from foredraft.core.batch import CONTEXT, Batch, Span, chain_parents
 from foredraft.core.config import EngineConfig
 from foredraft.drafters.protocol import DraftQuery
+from foredraft.drafters.trees import grow
 from foredraft.engine.loading import load
 from foredraft.ops.cpu import CpuOps
 from foredraft.sampling.draw import Draw, Rules
@@ -54,6 +57,24 @@ def test_each_nodes_children_are_the_references_best_after_its_path(tiny_llama, 
             chances, columns = logits.softmax(0).topk(len(children))
             assert [tree.tokens[node] for node in children] == ids[columns].tolist()
             assert [tree.chances[node] for node in children] == pytest.approx(chances.tolist(), rel=0.01)
+
+
+@pytest.mark.parametrize("least_chance", [None, 0.01])
+@pytest.mark.parametrize("temperatures", [(0, 0, 0), (0.7, 0, 1.2)])
+def test_filling_all_levels_at_once_gives_the_drafts_of_extending_each(least_chance, temperatures):
+    sampler, ids = Sampler(CpuOps(1), 200, coupled=True), np.arange(0, 200, 2)
+    queries = [
+        DraftQuery(id, [1] * (3 + id), [], depth, Rules(SamplingParams(temperature=heat, seed=id), 0))
+        for id, (depth, heat) in enumerate(zip((4, 1, 6), temperatures, strict=True))
+    ]
+    queries = [replace(query, least_chance=least_chance) for query in queries]
+    logits = 4 * torch.randn(4 + 1 + 6, len(ids), generator=torch.Generator().manual_seed(0))
+    filled, extended = (grow(queries, sampler, branching=True) for _ in range(2))
+    filled.fill(logits, ids)
+    for depth, active in extended.steps():
+        extended.extend(logits[[(0, 4, 5)[index] + depth for index in active]], ids)
+    assert filled.drafts() == extended.drafts()
+    assert max(draft.depth for draft in filled.drafts()) >= 4
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.5, "top_k": 9}, {"temperature": 0, "presence_penalty": 2.0}])

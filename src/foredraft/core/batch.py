@@ -91,6 +91,10 @@ class Span:
     def num_certain(self) -> int:
         return len(self.tokens) - self.num_tentative
 
+    @property
+    def is_chain(self) -> bool:
+        return list(self.parents) == list(chain_parents(len(self.tokens)))
+
 
 @dataclass(frozen=True, slots=True)
 class Visibility:
@@ -101,15 +105,17 @@ class Visibility:
     begins: list[int]  # [rows]
     ends: list[int]  # [rows]
     branches: list[tuple[int, ...]]  # [rows]
+    shifts: list[int]  # [requests] the entries that lie before its first page here
 
     def trimmed(self) -> "Visibility":
         """Without the pages before and after those that a request's rows see. Entries count from the first left."""
-        trimmed = Visibility(self.row_starts, [], [], [], [])
-        for pages, bounds in zip(self.pages, itertools.pairwise(self.row_starts), strict=True):
+        trimmed = Visibility(self.row_starts, [], [], [], [], [])
+        for pages, earlier, bounds in zip(self.pages, self.shifts, itertools.pairwise(self.row_starts), strict=True):
             rows = slice(*bounds)
             first_page = min(self.begins[rows], default=0) // PAGE_SIZE
             reach = max([0, *self.ends[rows], *(branch[-1] + 1 for branch in self.branches[rows] if branch)])
             shift = first_page * PAGE_SIZE
+            trimmed.shifts.append(earlier + shift)
             trimmed.pages.append(pages[first_page : pages_for(reach)])
             trimmed.begins.extend(begin - shift for begin in self.begins[rows])
             trimmed.ends.extend(end - shift for end in self.ends[rows])
@@ -131,18 +137,14 @@ class Batch:
     def of(cls, spans: Iterable[Span]) -> "Batch":
         batch = cls(list(spans), [0], [], [], [], [], {})
         for span in batch.spans:
-            depths: list[int] = []
-            for row, parent in enumerate(span.parents):
-                if not CONTEXT <= parent < row:
-                    raise ValueError(f"row {row} has parent {parent}, which does not come before it")
-                depths.append(0 if parent == CONTEXT else depths[parent] + 1)
-            for row, (token, depth) in enumerate(zip(span.tokens, depths, strict=True)):
-                if span.timeline.images and (image := span.timeline.two_way_image(span.num_cached + depth)):
-                    batch.image_ends[len(batch.tokens)] = image.end
-                batch.tokens.append(token)
-                batch.indices.append(span.num_cached + depth)
-                batch.positions.append(span.timeline.position(span.num_cached + depth))
-                batch.slots.append(slot_of(span.pages, span.num_cached + row))
+            indices = _indices(span)
+            for row, index in enumerate(indices, len(batch.tokens)) if span.timeline.images else ():
+                if image := span.timeline.two_way_image(index):
+                    batch.image_ends[row] = image.end
+            batch.tokens.extend(span.tokens)
+            batch.indices.extend(indices)
+            batch.positions.extend(span.timeline.positions(indices))
+            batch.slots.extend(_slots(span))
             batch.row_starts.append(len(batch.tokens))
         return batch
 
@@ -156,9 +158,14 @@ class Batch:
         branches: list[tuple[int, ...]] = []
         for span in self.spans:
             size = len(span.tokens)
-            for end, branch in _ancestries(span) if causal else [(span.num_cached + size, ())] * size:
-                ends.append(end)
-                branches.append(branch)
+            last = span.num_cached + size
+            if causal and not span.is_chain:
+                for end, branch in _ancestries(span):
+                    ends.append(end)
+                    branches.append(branch)
+            else:
+                ends += range(span.num_cached + 1, last + 1) if causal else [last] * size
+                branches += [()] * size
         begins = [0] * len(ends)
         if window is not None:
             for row, index in enumerate(self.indices):
@@ -171,7 +178,29 @@ class Batch:
             if last_row >= self.row_starts[bisect.bisect_right(self.row_starts, row)]:
                 raise ValueError(f"the pass stops inside an image that ends at token {end}")
             ends[row] = end
-        return Visibility(self.row_starts, [span.pages for span in self.spans], begins, ends, branches)
+        pages = [span.pages for span in self.spans]
+        return Visibility(self.row_starts, pages, begins, ends, branches, [0] * len(pages))
+
+
+def _indices(span: Span) -> Sequence[int]:
+    if span.is_chain:
+        return range(span.num_cached, span.num_cached + len(span.tokens))
+    indices: list[int] = []
+    for row, parent in zip(range(len(span.tokens)), span.parents, strict=True):
+        if not CONTEXT <= parent < row:
+            raise ValueError(f"row {row} has parent {parent}, which does not come before it")
+        indices.append(span.num_cached if parent == CONTEXT else indices[parent] + 1)
+    return indices
+
+
+def _slots(span: Span) -> list[int]:
+    slots: list[int] = []
+    entry, end = span.num_cached, span.num_cached + len(span.tokens)
+    while entry < end:
+        first, count = slot_of(span.pages, entry), min(end - entry, PAGE_SIZE - entry % PAGE_SIZE)
+        slots += range(first, first + count)
+        entry += count
+    return slots
 
 
 def _ancestries(span: Span) -> list[tuple[int, tuple[int, ...]]]:

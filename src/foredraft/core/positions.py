@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,6 +54,9 @@ class Timeline:
             return corner, corner + row, corner + column
         position = index - self._lags[num_begun]
         return position, position, position
+
+    def positions(self, indices: Sequence[int]) -> Iterable[Position]:
+        return map(self.position, indices) if self.images else zip(indices, indices, indices, strict=True)
 
     def image_states(self, index: int) -> NDArray[np.float32] | None:
         """What the vision tower gave for a token, unless it is text."""

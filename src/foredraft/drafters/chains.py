@@ -1,5 +1,6 @@
 """How every drafter turns logits into tokens: left to right, through the sampler."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -11,11 +12,21 @@ from foredraft.sampling.draw import Draw
 from foredraft.sampling.sampler import Sampler
 
 
+def blind_draws(queries: Sequence[DraftQuery]) -> list[Draw]:
+    """Of each token that each query wants. Unless its rules adjust the logits, a draw depends only on its depth."""
+    return [Draw(query.rules, query.tokens, range(depth)) for query in queries for depth in range(query.max_tokens)]
+
+
+def slot_starts(queries: Sequence[DraftQuery]) -> list[int]:
+    """Where each query's draws begin among those, and where the last one's end."""
+    return [0, *itertools.accumulate(query.max_tokens for query in queries)]
+
+
 class Chains:
     """A chain for each query. A draw is keyed by its own request and length, so it survives others dropping out."""
 
     def __init__(self, queries: Sequence[DraftQuery], sampler: Sampler) -> None:
-        self._queries = queries
+        self.queries = queries
         self.sampler = sampler
         self._tokens: list[list[int]] = [[] for _ in queries]
         self._probabilities: list[list[Floats]] = [[] for _ in queries]
@@ -23,14 +34,14 @@ class Chains:
 
     def steps(self) -> Iterator[tuple[int, list[int]]]:
         """Each step, with the queries that still want a token. `extend` must be called once for each."""
-        for step in range(max(query.max_tokens for query in self._queries)):
+        for step in range(max(query.max_tokens for query in self.queries)):
             self._earlier = self._active
-            self._active = [index for index, query in enumerate(self._queries) if query.max_tokens > step]
+            self._active = [index for index, query in enumerate(self.queries) if query.max_tokens > step]
             yield step, self._active
 
     def previous_tokens(self) -> list[int]:
         """For each active query, its newest token: at first the anchor."""
-        return [(self._tokens[index] or self._queries[index].tokens)[-1] for index in self._active]
+        return [(self._tokens[index] or self.queries[index].tokens)[-1] for index in self._active]
 
     def previous_rows(self) -> list[int]:
         """For each active query, its row in the step before: at first its own number."""
@@ -39,13 +50,23 @@ class Chains:
 
     def extend(self, logits: Tensor, token_ids: Ids | None = None) -> None:
         """`logits` has a row for each active query. `token_ids` names its columns, for all rows or for each."""
-        draws = [Draw(self._queries[i].rules, self._queries[i].tokens, self._tokens[i]) for i in self._active]
+        draws = [Draw(self.queries[i].rules, self.queries[i].tokens, self._tokens[i]) for i in self._active]
         scores, token_ids = self.sampler.candidates(logits, token_ids)
         tokens, probabilities = self.sampler.propose(scores, draws, token_ids)
         for row, index in enumerate(self._active):
             self._tokens[index].append(tokens[row])
             if probabilities is not None:
                 self._probabilities[index].append(probabilities[row])
+
+    def fill(self, logits: Tensor, token_ids: Ids | None) -> None:
+        """All steps at once, from a row for each of `blind_draws`."""
+        greedy = not any(query.rules.temperature for query in self.queries)
+        scores, token_ids = self.sampler.candidates(logits, token_ids, only_best=greedy)
+        tokens, probabilities = self.sampler.propose(scores, blind_draws(self.queries), token_ids)
+        for index, rows in enumerate(itertools.starmap(slice, itertools.pairwise(slot_starts(self.queries)))):
+            self._tokens[index] = tokens[rows]
+            if probabilities is not None:
+                self._probabilities[index] = list(probabilities[rows])
 
     def drafts(self) -> list[Draft]:
         return [

@@ -1,12 +1,12 @@
 """How a drafter's logits become a tree of its likeliest continuations, level by level."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from foredraft.core.batch import CONTEXT, Draft
-from foredraft.drafters.chains import Chains
+from foredraft.drafters.chains import Chains, blind_draws, slot_starts
 from foredraft.drafters.protocol import DraftQuery
 from foredraft.ops.protocol import Ids
 from foredraft.sampling.draw import Draw
@@ -30,7 +30,7 @@ class Trees:
     """It has the methods of `Chains`, but a query is active once for each of its nodes that is being extended."""
 
     def __init__(self, queries: Sequence[DraftQuery], sampler: Sampler, width: int) -> None:
-        self._queries = queries
+        self.queries = queries
         self.sampler = sampler
         self._width = width
         self._nodes: list[list[tuple[int, int, float]]] = [[] for _ in queries]  # token, parent and chance
@@ -41,18 +41,28 @@ class Trees:
             yield len(self._tips[0].path), [tip.query for tip in self._tips]
 
     def previous_tokens(self) -> list[int]:
-        return [(tip.path or self._queries[tip.query].tokens)[-1] for tip in self._tips]
+        return [(tip.path or self.queries[tip.query].tokens)[-1] for tip in self._tips]
 
     def previous_rows(self) -> list[int]:
         return [tip.row for tip in self._tips]
 
     def extend(self, logits: Tensor, token_ids: Ids | None = None) -> None:
-        draws = [Draw(self._queries[tip.query].rules, self._queries[tip.query].tokens, tip.path) for tip in self._tips]
+        draws = [Draw(self.queries[tip.query].rules, self.queries[tip.query].tokens, tip.path) for tip in self._tips]
         scores, token_ids = self.sampler.candidates(logits, token_ids)
-        ranked = self.sampler.rank(scores, draws, token_ids, BRANCHES)
+        self._add_level(zip(*self.sampler.rank(scores, draws, token_ids, BRANCHES), strict=True))
+
+    def fill(self, logits: Tensor, token_ids: Ids | None) -> None:
+        scores, token_ids = self.sampler.candidates(logits, token_ids)
+        ranked = list(zip(*self.sampler.rank(scores, blind_draws(self.queries), token_ids, BRANCHES), strict=True))
+        starts = slot_starts(self.queries)
+        for depth, active in self.steps():
+            self._add_level(ranked[starts[index] + depth] for index in active)
+
+    def _add_level(self, guesses: Iterable[tuple[list[int], list[float]]]) -> None:
+        """From each tip's best tokens, with their chances."""
         children: dict[int, list[_Tip]] = {}
-        for row, (tip, tokens, chances) in enumerate(zip(self._tips, *ranked, strict=True)):
-            query, nodes = self._queries[tip.query], self._nodes[tip.query]
+        for row, (tip, (tokens, chances)) in enumerate(zip(self._tips, guesses, strict=True)):
+            query, nodes = self.queries[tip.query], self._nodes[tip.query]
             least, goes_on = query.least_chance or 0, len(tip.path) + 1 < query.max_tokens
             for token, chance in zip(tokens, chances, strict=True):
                 # The best first token always stays: it is how the engine learns what this drafter is worth.

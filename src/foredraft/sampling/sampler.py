@@ -33,11 +33,13 @@ class Sampler:
         """The target's tokens, as plain decoding draws them."""
         return self._race(self._processed(logits, draws, None, guided=True), draws, Stream.TARGET, None)
 
-    def candidates(self, logits: Tensor, token_ids: Ids | None) -> tuple[Floats, Ids | None]:
+    def candidates(
+        self, logits: Tensor, token_ids: Ids | None, *, only_best: bool = False
+    ) -> tuple[Floats, Ids | None]:
         """A drafter's logits on the host, with their columns' tokens. From a GPU only each row's best few come back."""
         if self._ops.device_race is None or logits.shape[1] <= _SHORT_LIST:
             return to_array(logits), token_ids
-        best, places = logits.float().topk(_SHORT_LIST)
+        best, places = logits.max(1, keepdim=True) if only_best else logits.float().topk(_SHORT_LIST)
         scores, numbers = torch.stack([best, places.float()]).cpu().numpy()
         return scores, _tokens_of(numbers.astype(np.int64), token_ids)
 

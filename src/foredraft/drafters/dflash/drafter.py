@@ -1,7 +1,6 @@
 """The DFlash proposer: one pass drafts for every running request."""
 
 import copy
-import itertools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from foredraft.cache.model import ModelCache
 from foredraft.checkpoints.checkpoint import Checkpoint
 from foredraft.core.batch import Batch, Draft, Span, chain_parents
 from foredraft.core.errors import CheckpointError
+from foredraft.drafters.chains import slot_starts
 from foredraft.drafters.dflash.network import DFlashBlocks, DFlashContext, places_in_blocks
 from foredraft.drafters.dflash.spec import DFlashSpec
 from foredraft.drafters.formats import Z_LAB_TAP_IDS, DrafterConfig, TapIds
@@ -40,7 +40,7 @@ class Slots:
 
     hidden: Tensor  # [slots, hidden_size]
     logits: Tensor  # [slots, draft vocabulary]
-    starts: list[int]  # [queries]
+    starts: list[int]  # [queries + 1]
 
     def steps(self, growth: Growth) -> Iterator[tuple[list[int], list[int]]]:
         """For each step, the active queries and their slots."""
@@ -110,6 +110,9 @@ class DFlashDrafter:
         return [self._blocks(self._ops.multiply_by(embeddings, self.spec.embedding_scale), attention, places)]
 
     def _draw(self, slots: Slots, growth: Growth) -> None:
+        if not any(query.rules.adjusts for query in growth.queries):
+            growth.fill(slots.logits, self._vocabulary.token_ids)
+            return
         logits, ids = growth.sampler.candidates(slots.logits, self._vocabulary.token_ids)  # all slots in one read
         for _, rows in slots.steps(growth):
             growth.extend(torch.from_numpy(logits[rows]), ids[rows] if ids is not None and ids.ndim == 2 else ids)
@@ -128,7 +131,7 @@ class DFlashDrafter:
         rows = [row for query, end in zip(queries, ends, strict=True) for row in range(end - query.max_tokens, end)]
         hidden = self._rows(hidden, rows)
         logits = spec.scaled(self._vocabulary.head(hidden))
-        return Slots(hidden, logits, [0, *itertools.accumulate(query.max_tokens for query in queries[:-1])])
+        return Slots(hidden, logits, slot_starts(queries))
 
     def _rows(self, values: Tensor, rows: Sequence[int]) -> Tensor:
         """PyTorch's own indexing takes several times as long."""
