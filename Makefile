@@ -25,7 +25,7 @@ test-slow: .venv/product.stamp .venv/tools.stamp programs
 # The GPU's tests and its benchmark. BENCH takes the flags of benchmarks/gpu.py.
 gpu: .venv/product.stamp .venv/tools.stamp
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU; install its CUDA build in .venv")'
-	$(BIN)/pytest tests/gpu tests/ops tests/models/test_fp8.py
+	$(BIN)/pytest --thorough tests/gpu tests/ops tests/models/test_fp8.py
 	$(BIN)/python -m benchmarks.gpu $(BENCH)
 
 # The op tests under AddressSanitizer and UBSan.

@@ -26,6 +26,7 @@ from foredraft.engine.loading import load
 from foredraft.target.decoder import Target
 
 CONTEXT_TOKENS = 128
+VERIFIED_ROWS = 8
 STEPS_PER_TURN = 4
 
 SHARED = {"head_dim": 256, "num_key_value_heads": 2, "linear_num_key_heads": 16, "max_position_embeddings": 4096}
@@ -56,22 +57,19 @@ def verifier(target: Target, num_rows: int) -> Callable[[], None]:
     return lambda: run(num_rows, CONTEXT_TOKENS)
 
 
-def measure(name: str, weights: str, num_turns: int, backend: str = "auto", num_rows: int = 8) -> None:
+def measure(name: str, weights: str, num_turns: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if name in MODELS:
             random_models.save_target(Path(folder), MODELS[name])
         model = Path(folder) if name in MODELS else name
-        engine = load(
-            EngineConfig(
-                model=model, weights=weights, backend=backend, drafter="none", max_num_seqs=1, prefix_cache_bytes=0
-            )
-        ).engine()
+        config = EngineConfig(model=model, weights=weights, drafter="none", max_num_seqs=1, prefix_cache_bytes=0)
+        engine = load(config).engine()
     target = engine.target
     engine.submit(range(CONTEXT_TOKENS), SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     engine.step()
     read_bytes, reads = readers(target.ops)
     ways = {f"read {number}": way for number, way in enumerate(reads)}
-    arms = ways | {"plain": engine.step, "1 row": verifier(target, 1), "rows": verifier(target, num_rows)}
+    arms = ways | {"plain": engine.step, "1 row": verifier(target, 1), "rows": verifier(target, VERIFIED_ROWS)}
     times: dict[str, list[float]] = {arm: [] for arm in arms}
     for _ in range(num_turns):
         for arm, call in arms.items():
@@ -85,7 +83,7 @@ def measure(name: str, weights: str, num_turns: int, backend: str = "auto", num_
     print(f"\n{name}: {size / 1e9:.2f}B parameters, {read / 1e9:.2f} GB read for a token, {target.ops.description}")
     print(f"bandwidth: {limit / 1e9:.1f} GB/s")
     print(f"plain decoding: {1 / seconds['plain']:.1f} tokens/s, {read / seconds['plain'] / limit:.0%} of the limit")
-    print(f"{num_rows} rows: {seconds['rows'] * 1e3:.1f} ms, {seconds['rows'] / seconds['1 row']:.2f} times 1 row")
+    print(f"{VERIFIED_ROWS} rows: {seconds['rows'] * 1e3:.1f} ms, {seconds['rows'] / seconds['1 row']:.2f} times 1 row")
 
 
 if __name__ == "__main__":

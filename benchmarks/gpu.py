@@ -3,7 +3,8 @@
     python -m benchmarks.gpu [--model Qwen/Qwen3-8B --drafter z-lab/Qwen3-8B-DFlash-b16] [--weights int8]
 
 Without --model, the target and a block-16 DFlash drafter have Qwen3-8B's shape and random weights, which take 19 GB of
-temporary disk. A step's time is that of `Engine.step`, with all of the host's work. `foredraft bench` measures speedups.
+temporary disk. A step's time is that of `Engine.step`, with all of the host's work.
+`foredraft bench` measures speedups.
 """
 
 import argparse

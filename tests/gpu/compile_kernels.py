@@ -17,7 +17,19 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.runtime.jit import JITFunction, mangle_type
 
 from foredraft.core.batch import Batch, Span, chain_parents
-from foredraft.ops.cuda import attention, convolution, delta, linear, plans, product, race, rowwise
+from foredraft.ops.cuda import (
+    attention,
+    convolution,
+    delta,
+    launch,
+    linear,
+    plans,
+    product,
+    race,
+    rowwise,
+    tiles,
+    views,
+)
 from foredraft.ops.device import HOST
 from foredraft.ops.formats import Format
 from foredraft.ops.protocol import (
@@ -39,15 +51,20 @@ from foredraft.ops.weight import Weight
 
 SMALL_CARDS, LARGE_CARDS, ROCM = (86, 89), (80, 90), "gfx942"
 THOROUGH = "--thorough" in sys.argv
+OPTIONS = ("num_warps", "num_stages", "launch_pdl", "enable_fp_fusion")
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, ROCM: 64}
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def launches_of(action):
+def launches_of(action, card):
     """The distinct ones, each as its kernel's source and its options."""
     found = {}
+    tiles.shared_bytes_of = lambda _: SHARED_KIB[card] << 10
+    torch.cuda.get_device_capability = lambda _: (0, 0) if card == ROCM else divmod(card, 10)
+    launch.starts_early.cache_clear()
 
     def note(kernel, *arguments, grid, warmup, **named):
-        options = {key: named.pop(key) for key in ("num_warps", "num_stages") if key in named}
+        options = {key: named.pop(key) for key in OPTIONS if key in named}
         values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
         constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
         types = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
@@ -82,6 +99,7 @@ def shared_bytes(source, options, architecture):
 
 def report(source, options, architecture, *, whole):
     line = {"kernel": source.name, "architecture": architecture, "types": source.signature}
+    line["most_shared"] = SHARED_KIB[architecture] << 10
     line["constants"] = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
     if whole:
         target = GPUTarget("hip", ROCM, 64) if architecture == ROCM else GPUTarget("cuda", architecture, 32)
@@ -105,8 +123,9 @@ def matrix_in(format):
     return Weight.of(matrix).to(format)
 
 
-def dense(format, rows):
-    linear.CudaLinear(HOST, [matrix_in(format)], None, None, None).add_to(*torch.ones(2, rows, 512))
+def dense(format, rows, num_matrices=1):
+    layer = linear.CudaLinear(HOST, [matrix_in(format)] * num_matrices, None, None, None)
+    layer.add_to(torch.empty(rows, 512 * num_matrices), torch.empty(rows, 512))
 
 
 def mixture(format, rows, num_experts=2, gate=SILU, biases=None):
@@ -125,7 +144,7 @@ def attend(heads, kv_heads, size, rows, dtype, norms=None, scoring=PLAIN_SCORING
     batch = Batch.of([Span(0, range(rows), chain_parents(rows), 0, [0])])
     qkv = torch.ones(rows, (heads + 2 * kv_heads) * size)
     layer.store(qkv, torch.ones(rows, 64), norms, plans.plan_slots(batch.slots, HOST))
-    layer.attend(qkv, plans.plan_views(batch.visibility(), HOST), scoring=scoring)
+    layer.attend(qkv, views.plan_views(batch.visibility(), HOST), scoring=scoring)
 
 
 def delta_rule(size):
@@ -145,6 +164,7 @@ def published_shapes():
     norm = Norm(torch.ones(512), 1e-6)
     bias = torch.ones(512)
     linear.CudaLinear(HOST, [matrix_in(Format.INT8)] * 2, [bias] * 2, norm, GELU)(torch.ones(16, 512))
+    dense(Format.BF16, 1)
     dense(Format.Q4_K, 16)
     dense(Format.FP8, 64)
     mixture(Format.BF16, 16, num_experts=32)
@@ -176,6 +196,8 @@ def largest_tiles():
     for format in product.FORMATS:
         if THOROUGH or not format.in_blocks or format is Format.Q6_K:
             mixture(format, 64)
+    for rows, num_matrices in itertools.product((16, 32, 64, 128, 256, 512, 1024), (1, 32)):
+        dense(Format.BF16, rows, num_matrices)
     rowwise.normed(torch.ones(64, 8192), Norm(torch.ones(8192), 1e-6), torch.bfloat16)
     delta_rule(256)
     race.race(torch.ones(2, 151936), np.ones(2, np.uint64))
@@ -189,13 +211,15 @@ def other_tiles():
         dense(format, 64)
 
 
+def report_all(action, cards, *, whole):
+    for card in cards:
+        for source, options in launches_of(action, card):
+            report(source, options, card, whole=whole)
+
+
 if __name__ == "__main__":
-    for launch, card in itertools.product(launches_of(published_shapes), LARGE_CARDS):
-        report(*launch, card, whole=True)
     cards = (*SMALL_CARDS, *LARGE_CARDS, ROCM) if THOROUGH else SMALL_CARDS
-    for launch, card in itertools.product(launches_of(variants), cards if THOROUGH else SMALL_CARDS[:1]):
-        report(*launch, card, whole=True)
-    for launch, card in itertools.product(launches_of(largest_tiles), cards):
-        report(*launch, card, whole=THOROUGH)
-    for launch, card in itertools.product(launches_of(other_tiles) if THOROUGH else (), SMALL_CARDS + LARGE_CARDS):
-        report(*launch, card, whole=False)
+    report_all(published_shapes, LARGE_CARDS, whole=True)
+    report_all(variants, cards if THOROUGH else SMALL_CARDS[:1], whole=True)
+    report_all(largest_tiles, cards, whole=THOROUGH)
+    report_all(other_tiles, SMALL_CARDS + LARGE_CARDS if THOROUGH else (), whole=False)

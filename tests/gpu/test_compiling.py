@@ -14,9 +14,6 @@ from foredraft.ops import cuda
 from foredraft.ops.cuda.launch import launch
 from foredraft.ops.cuda.product import FORMATS
 
-NVIDIA_SHARED_BYTES = 99 * 1024  # that a block may have on sm_86 and sm_89, which have the least
-ROCM_SHARED_BYTES = 64 * 1024
-
 
 @pytest.mark.slow
 def test_every_kernel_compiles_and_fits_the_shared_memory_of_every_card(thorough):
@@ -31,7 +28,7 @@ def test_every_kernel_compiles_and_fits_the_shared_memory_of_every_card(thorough
     built = {(each["kernel"], each["architecture"]) for each in made if each.get("bytes")}
     assert built >= {(kernel, card) for kernel in launched for card in (80, 90)}
     for each in made:
-        assert each["shared"] <= (ROCM_SHARED_BYTES if each["architecture"] == "gfx942" else NVIDIA_SHARED_BYTES), each
+        assert each["shared"] <= each["most_shared"], each
     attentions = [each for each in made if (each["kernel"], each["architecture"]) == ("_attend", 86)]
     for size in (256, 512):
         precisions = {each["types"]["keys"] for each in attentions if each["constants"]["HEAD_SIZE"] == size}

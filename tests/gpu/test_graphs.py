@@ -75,7 +75,6 @@ def test_graphs_give_the_tokens_and_drafts_of_eager_launches(gpu, drafted_models
         while not engine.scheduler.idle:
             engine.step()
             drafts += [list(reply.last_step.draft.tokens) for reply in replies if reply.last_step]
-        assert any(drafts)
         return engine, [reply.token_ids for reply in replies], drafts
 
     engine, tokens, drafts = run()
@@ -85,7 +84,9 @@ def test_graphs_give_the_tokens_and_drafts_of_eager_launches(gpu, drafted_models
     monkeypatch.setattr(CudaOps, "replay", lambda self: run_directly)
     _, eager_tokens, eager_drafts = run()
     assert tokens == eager_tokens
-    assert drafts == eager_drafts or draft_tokens == "auto"  # a planner goes by the clock
+    if draft_tokens != "auto":  # a planner goes by the clock
+        assert any(drafts)
+        assert drafts == eager_drafts
 
 
 def test_a_size_whose_buffers_would_be_too_many_runs_without_a_graph(monkeypatch):

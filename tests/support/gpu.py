@@ -36,7 +36,18 @@ def _hasten_the_interpreter():
     interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch_afresh, call_patching_once
 
 
+def _multiply_as_a_card_does():
+    """There a sum depends only on its own row and column. NumPy's float32 sums vary with the shapes too."""
+
+    def dot(_, left, right, sums, *options):
+        exact = left.data.astype("float64") @ right.data.astype("float64") + sums.data
+        return interpreter.TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
 _hasten_the_interpreter()
+_multiply_as_a_card_does()
 
 
 def with_their_tiers(names):

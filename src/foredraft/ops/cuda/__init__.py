@@ -1,1 +1,1 @@
-"""The GPU backend: PyTorch's matrix products, Triton kernels for the rest, and CUDA graphs around whole passes."""
+"""The GPU backend: Triton kernels, and CUDA graphs around whole passes."""

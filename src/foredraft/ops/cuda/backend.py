@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foredraft.core.batch import Visibility
-from foredraft.ops.cuda import plans
+from foredraft.ops.cuda import plans, views
 from foredraft.ops.cuda.attention import CudaCacheLayer
 from foredraft.ops.cuda.convolution import CudaConvolution
 from foredraft.ops.cuda.delta import CudaDeltaRule
@@ -77,7 +77,7 @@ class CudaOps(TorchOps):
         return plans.plan_slots(slots, self.device)
 
     def plan_views(self, visibility: Visibility) -> object:
-        return plans.plan_views(visibility, self.device)
+        return views.plan_views(visibility, self.device)
 
     def plan_scan(self, scan: Scan) -> object:
         return plans.plan_scan(scan, self.device)

@@ -37,10 +37,10 @@ class CudaLinear:
         self._gate = gate
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return finished(self._products(inputs), self._bias, None, self._gate)
+        return self._times(inputs, None)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
-        return finished(self._products(inputs), self._bias, residual, self._gate)
+        return self._times(inputs, residual)
 
     def rows(self, ids: Sequence[int]) -> Tensor:
         (matrix,) = self._matrices
@@ -48,10 +48,13 @@ class CudaLinear:
         stored = matrix.rows(put(torch.tensor(ids), self._device)).floats()
         return (stored if order is None else in_input_order(stored, order, self._depth)).contiguous()
 
-    def _products(self, inputs: Tensor) -> Tensor:
-        inputs = normed(inputs, self._norm, self._dtype) if self._norm else inputs.to(self._dtype)
-        each = zip(self._matrices, self._orders, strict=True)
-        return _side_by_side([times(in_stored_order(inputs, order), matrix) for matrix, order in each])
+    def _times(self, inputs: Tensor, residual: Tensor | None) -> Tensor:
+        if self._norm:
+            inputs = normed(inputs, self._norm, self._dtype)
+        each = [(in_stored_order(inputs, order), own) for order, own in zip(self._orders, self._matrices, strict=True)]
+        if len(each) == 1:
+            return times(*each[0], self._bias, residual, self._gate)
+        return finished(_side_by_side([times(*operands) for operands in each]), self._bias, residual, self._gate)
 
 
 @dataclass(frozen=True)
@@ -145,4 +148,4 @@ def _input_dtype(matrices: Sequence[Placed]) -> torch.dtype:
 
 
 def _side_by_side(products: list[Tensor]) -> Tensor:
-    return products[0] if len(products) == 1 else torch.cat([each.float() for each in products], dim=1)
+    return products[0] if len(products) == 1 else torch.cat(products, dim=1)

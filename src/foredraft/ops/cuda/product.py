@@ -1,4 +1,7 @@
-"""Products with weights that stay as they are stored and are widened tile by tile, for one matrix or for experts."""
+"""Products with weights that stay as they are stored and are widened tile by tile, for one matrix or for experts.
+
+A sum is never split, and goes through the depth in order, so that a row's result need not depend on its batch.
+"""
 
 from dataclasses import dataclass
 
@@ -7,16 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foredraft.ops.cuda.launch import INTERPRETED, add_product, launch, parts, power_of_two
+from foredraft.ops.cuda import tiles
+from foredraft.ops.cuda.launch import add_product, admit_later, await_earlier, launch, parts, power_of_two, starts_early
 from foredraft.ops.cuda.planes import Planes
+from foredraft.ops.cuda.rowwise import finished, gated, gating, narrowed
+from foredraft.ops.cuda.widening import dequantised, from_planes, operands
 from foredraft.ops.formats import BLOCK_FORMATS, Format
+from foredraft.ops.protocol import Gate
 from foredraft.ops.weight import Weight
 
 FORMATS = (Format.FP32, Format.BF16, Format.FP16, Format.FP8, Format.INT8, Format.MXFP4, *BLOCK_FORMATS)
 """Those that the kernel reads."""
-
-_TILE_DEPTH = 128
-_TILE_COLUMNS = 256 if INTERPRETED else 32
 
 
 @dataclass(frozen=True)
@@ -36,134 +40,66 @@ def placed(weight: Weight, device: torch.device) -> Placed:
     return Planes.of(weight, device) if weight.format.in_blocks else weight.copied_to(device)
 
 
-def times(inputs: Tensor, weight: Placed) -> Tensor:
-    """A product reads its input in the weight's own floating-point type, or else in bf16."""
-    inputs = inputs.to(weight.format.dtype)
-    if isinstance(weight, Weight) and not weight.format.is_quantised:
-        return inputs @ weight.values.T
-    return _tiled(inputs.contiguous(), weight, None, None)
+def times(
+    inputs: Tensor,
+    weight: Placed,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Gate | None = None,
+) -> Tensor:
+    """The product, `finished`. It reads its input in the weight's own floating-point type, or else in bf16."""
+    if isinstance(weight, Weight) and weight.format is Format.FP32:  # tensor cores would round it
+        return finished(inputs @ weight.values.T, bias, residual, gate)
+    return _tiled(inputs, weight, bias, residual, gate, None)
 
 
 def grouped_times(inputs: Tensor, weights: Placed, biases: Tensor | None, grouping: Grouping) -> Tensor:
     """With a stack of experts' matrices. The output has a row for each choice; `inputs`, for each row or choice."""
-    return _tiled(inputs.to(weights.format.dtype).contiguous(), weights, biases, grouping)
+    return _tiled(inputs, weights, biases, None, None, grouping)
 
 
-def _tiled(inputs: Tensor, weight: Placed, biases: Tensor | None, grouping: Grouping | None) -> Tensor:
+def _tiled(
+    inputs: Tensor,
+    weight: Placed,
+    biases: Tensor | None,
+    residual: Tensor | None,
+    gate: Gate | None,
+    grouping: Grouping | None,
+) -> Tensor:
+    inputs = narrowed(inputs, weight.format.dtype)
     num_experts = len(grouping.starts) - 1 if grouping else 1
     rows = len(grouping.order) if grouping else len(inputs)
-    height = 16 if rows <= 16 * num_experts else 64
-    num_tiles = min(rows, num_experts + rows // height) if grouping else parts(rows, height)
+    if grouping:
+        tile = tiles.of_experts(parts(rows, num_experts))
+    else:
+        tile = tiles.of_matrix(rows, weight.num_rows, weight.format, inputs.device)
+    num_tiles = min(rows, num_experts + rows // tile.rows) if grouping else parts(rows, tile.rows)
     order, starts = (grouping.order, grouping.starts) if grouping else (None, None)
-    out = inputs.new_empty((rows, weight.num_rows), dtype=torch.float32)
+    width = weight.num_rows // (2 if gate else 1)
+    out = inputs.new_empty((rows, width), dtype=torch.float32) if residual is None else residual.contiguous()
+    stored = operands(weight)
+    early = starts_early(inputs.device)
+    ahead = tiles.bytes_ahead(stored["values"]) if early and num_tiles == 1 and not grouping else 0
     launch(
-        _multiply, (num_tiles, parts(weight.num_rows, _TILE_COLUMNS)),
-        inputs, biases, out, order, starts, rows, **_operands(weight),
+        _multiply, (num_tiles, parts(weight.num_rows, tile.columns)),
+        inputs, biases, out, order, starts, rows, **stored, **gating(gate), ADDS=residual is not None,
         WIDTH=weight.num_rows, DEPTH=inputs.shape[1], GROUP=weight.format.group_size,
         EXPERTS=num_experts, EXPERT_LANES=power_of_two(num_experts), CHOICES=rows // len(inputs),
-        ROWS=height, COLUMNS=_TILE_COLUMNS, STEP=_TILE_DEPTH,
+        ROWS=tile.rows, COLUMNS=tile.columns, STEP=tile.step, TURNED=weight.format.is_quantised,
+        EARLY=early, AHEAD=ahead, STRIDE=stored["values"].shape[-1],
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
 
-def _operands(weight: Placed) -> dict[str, object]:
-    """The kernel's arguments that describe a weight. Block formats differ only in which arrays they have."""
-    if isinstance(weight, Weight):
-        values = weight.values.view(torch.uint8) if weight.format.is_quantised else weight.values
-        absent = dict.fromkeys(("high", "steps", "minima", "minimum_steps", "zeros", "levels", "BITS", "ZERO", "SPAN"))
-        return {"values": values, "scales": weight.scales, "FORMAT": weight.format.label, **absent}
-    arrays = weight.parts
-    num_spans = (arrays.scales if arrays.steps is None else arrays.steps).shape[-1]
-    return {
-        "values": arrays.codes,
-        "scales": arrays.scales,
-        "high": weight.high,
-        "steps": arrays.steps,
-        "minima": arrays.minima,
-        "minimum_steps": arrays.minimum_steps,
-        "zeros": None if isinstance(arrays.zeros, int) else arrays.zeros,
-        "levels": weight.levels,
-        "FORMAT": "planes",
-        "BITS": weight.format.bits,
-        "ZERO": arrays.zeros if isinstance(arrays.zeros, int) else 0,
-        "SPAN": weight.padded_depth // num_spans,
-    }
-
-
 @triton.jit
-def _integers(
-    plane, row, inside, start, DEPTH: tl.constexpr, BITS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """A tile of those that are packed into bytes."""
-    place = start * BITS // 8 + tl.arange(0, STEP * BITS // 8)[None, :]
-    stored = inside[:, None] & (place < DEPTH * BITS // 8)
-    byte = tl.load(plane + row[:, None] * (DEPTH * BITS // 8) + place, stored, 0).to(tl.int32)
-    shifts = tl.arange(0, 8 // BITS) * BITS
-    return tl.reshape(byte[:, :, None] >> shifts[None, None, :] & ((1 << BITS) - 1), (COLUMNS, STEP))
-
-
-@triton.jit
-def _factors(array, row, inside, first, DEPTH: tl.constexpr, SHARED_BY: tl.constexpr):
-    """For the spans of a tile that begin at the columns `first`, from an array with one for every few columns."""
-    stored = inside[:, None, None] & (first < DEPTH)
-    return tl.load(array + row[:, None, None] * (DEPTH // SHARED_BY) + first // SHARED_BY, stored, 0).to(tl.float32)
-
-
-@triton.jit
-def _from_planes(
-    low, high, scales, steps, minima, minimum_steps, zeros, levels, row, inside, start,
-    DEPTH: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr,
-    COLUMNS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """`Unpacked.floats` for a tile. `DEPTH` is of whole blocks, and a span is the columns that share every factor."""
-    if high is None:
-        codes = _integers(low, row, inside, start, DEPTH, BITS, COLUMNS, STEP)
-    else:
-        codes = _integers(low, row, inside, start, DEPTH, 4, COLUMNS, STEP)
-        codes |= _integers(high, row, inside, start, DEPTH, BITS - 4, COLUMNS, STEP) << 4
-    codes = tl.reshape(codes, (COLUMNS, STEP // SPAN, SPAN))
-    first = start + tl.arange(0, STEP // SPAN)[None, :, None] * SPAN
-    if levels is not None:
-        x = tl.load(levels + codes)
-    elif zeros is not None:
-        x = codes.to(tl.float32) - _factors(zeros, row, inside, first, DEPTH, BLOCK)
-    else:
-        x = (codes - ZERO).to(tl.float32)
-    scale = _factors(scales, row, inside, first, DEPTH, BLOCK)
-    if steps is not None:
-        scale *= _factors(steps, row, inside, first, DEPTH, SPAN)
-    x *= scale
-    if minima is not None:
-        minimum = _factors(minima, row, inside, first, DEPTH, BLOCK)
-        if minimum_steps is not None:
-            minimum *= _factors(minimum_steps, row, inside, first, DEPTH, SPAN)
-        x -= minimum
-    return tl.reshape(x, (COLUMNS, STEP))
-
-
-@triton.jit
-def _dequantised(
-    values, scales, row, inside, start,
-    GROUPS: tl.constexpr, GROUP: tl.constexpr, FORMAT: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """Most GPUs have no FP8 or FP4 type. Such a number's bits, moved into an fp16's, are off by a power of two."""
-    group = start // GROUP + tl.arange(0, STEP // GROUP)[None, :, None]
-    place = tl.arange(0, GROUP)[None, None, :]
-    stored = inside[:, None, None] & (group < GROUPS)
-    group += row[:, None, None] * GROUPS
-    if FORMAT == "int8":
-        x = tl.load(values + group * GROUP + place, stored, 0).to(tl.int8, bitcast=True).to(tl.float32)
-    elif FORMAT == "mxfp4":
-        byte = tl.load(values + group * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, None, :], stored, 0).to(tl.int32)
-        code = tl.interleave(byte, byte >> 4)
-        bits = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)
-        x = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
-    else:
-        tl.static_assert(FORMAT == "fp8", "this format has no kernel")
-        byte = tl.load(values + group * GROUP + place, stored, 0).to(tl.int32)
-        bits = ((byte & 128) << 8 | (byte & 127) << 7).to(tl.uint16)
-        x = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    return tl.reshape(x * tl.load(scales + group, stored, 0.0).to(tl.float32), (COLUMNS, STEP))
+def _fetch_ahead(starts, AHEAD: tl.constexpr):
+    """Asks the L2 cache for the first bytes of each row. Four threads share a row, so that none repeats another."""
+    pieces = starts.to(tl.int64)[:, None] + tl.arange(0, 4)[None, :] * (AHEAD // 4)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
+        [pieces, tl.full(pieces.shape, AHEAD // 4, tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -171,17 +107,24 @@ def _multiply(
     inputs, biases, out, order, starts, num_rows,
     values, scales, high, steps, minima, minimum_steps, zeros, levels,
     FORMAT: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr, SPAN: tl.constexpr,
+    slope, limit, ACTIVATION: tl.constexpr, ADDS: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_LANES: tl.constexpr, CHOICES: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, TURNED: tl.constexpr,
+    EARLY: tl.constexpr, AHEAD: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
     tile = tl.program_id(0)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     real = column < WIDTH
+    weight_row = tl.minimum(column, WIDTH - 1).to(tl.int64)
+    if ACTIVATION != "none":  # a gate lies beside its value
+        weight_row = weight_row // 2 + weight_row % 2 * (WIDTH // 2)
+    if AHEAD:
+        _fetch_ahead(values + weight_row * STRIDE, AHEAD)
+    await_earlier(EARLY)
     if order is None:
         row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
         live = row < num_rows
-        weight_row = column.to(tl.int64)
     else:  # each expert's choices fill tiles of their own, and the grid is sized for the worst case
         lane = tl.arange(0, EXPERT_LANES)
         counts = tl.load(starts + lane + 1, lane < EXPERTS, 0) - tl.load(starts + lane, lane < EXPERTS, 0)
@@ -194,23 +137,43 @@ def _multiply(
         place = tl.load(starts + expert) + own_tile * ROWS + tl.arange(0, ROWS)
         live = place < tl.load(starts + expert + 1)
         row = tl.load(order + place, live, 0)
-        weight_row = expert.to(tl.int64) * WIDTH + column
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        weight_row += expert.to(tl.int64) * WIDTH
+    # Widened weights are the left operand. On the right, Hopper would order a short and a tall tile's sums differently.
+    sums = tl.zeros((COLUMNS, ROWS) if TURNED else (ROWS, COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
         depth = start + tl.arange(0, STEP)[None, :]
-        x = tl.load(inputs + (row // CHOICES)[:, None] * DEPTH + depth, live[:, None] & (depth < DEPTH), 0.0)
+        inside = (depth < DEPTH) | (DEPTH % STEP == 0)
+        x = tl.load(inputs + (row // CHOICES)[:, None] * DEPTH + depth, live[:, None] & inside, 0.0)
         if scales is None:
-            w = tl.load(values + weight_row[:, None] * DEPTH + depth, real[:, None] & (depth < DEPTH), 0.0)
+            w = tl.load(values + weight_row[:, None] * DEPTH + depth, inside, 0.0)
         elif FORMAT == "planes":
-            w = _from_planes(
+            w = from_planes(
                 values, high, scales, steps, minima, minimum_steps, zeros, levels, weight_row, real, start,
                 (DEPTH + GROUP - 1) // GROUP * GROUP, GROUP, SPAN, BITS, ZERO, COLUMNS, STEP,
             )  # fmt: skip
         else:
-            w = _dequantised(
+            w = dequantised(
                 values, scales, weight_row, real, start, (DEPTH + GROUP - 1) // GROUP, GROUP, FORMAT, COLUMNS, STEP
             )
-        sums = add_product(x, tl.trans(w.to(x.dtype)), sums)
+        w = w.to(x.dtype)
+        sums = add_product(w, tl.trans(x), sums) if TURNED else add_product(x, tl.trans(w), sums)
+    admit_later(EARLY)
+    if TURNED:
+        sums = tl.trans(sums)
     if biases is not None:
-        sums += tl.load(biases + weight_row, real, 0.0)[None, :]
-    tl.store(out + row[:, None] * WIDTH + column[None, :], sums, live[:, None] & real[None, :])
+        sums += tl.load(biases + weight_row)[None, :]
+    if ACTIVATION == "none":
+        _write(out, row, live, column, sums, WIDTH, ADDS)
+    else:
+        gates, ups = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
+        pair = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        _write(out, row, live, pair, gated(ups, gates, slope, limit, ACTIVATION), WIDTH // 2, ADDS)
+
+
+@triton.jit
+def _write(out, row, live, column, numbers, WIDTH: tl.constexpr, ADDS: tl.constexpr):
+    places = out + row[:, None] * WIDTH + column[None, :]
+    inside = live[:, None] & (column < WIDTH)[None, :]
+    if ADDS:
+        numbers += tl.load(places, inside, 0.0)
+    tl.store(places, numbers, inside)

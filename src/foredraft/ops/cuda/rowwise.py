@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foredraft.ops.cuda.launch import launch, parts, power_of_two, silu, tile_height
+from foredraft.ops.cuda.launch import launch, parts, power_of_two, silu, starts_early, take_turn, tile_height
 from foredraft.ops.protocol import Gate, Norm
 
 _MOST_COLUMNS = 1024
@@ -23,7 +23,7 @@ def normed(inputs: Tensor, norm: Norm, dtype: torch.dtype = torch.float32, resid
     height = tile_height(64, columns)
     launch(
         _norm, (parts(runs, height),), inputs.contiguous(), norm.weight, out, runs, norm.epsilon,
-        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None,
+        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None, EARLY=starts_early(inputs.device),
     )  # fmt: skip
     return out
 
@@ -41,19 +41,31 @@ def finished(
     out = products.new_empty((rows, width), dtype=dtype) if residual is None else residual.contiguous()
     columns = min(_MOST_COLUMNS, power_of_two(width))
     height = tile_height(64, columns)
-    activation, slope, limit = (gate.activation, gate.slope, gate.limit) if gate else ("none", 0, 0)
     launch(
-        _finish, (parts(rows, height), parts(width, columns)), products, bias, out, rows, float(slope), float(limit),
-        WIDTH=width, ROWS=height, COLUMNS=columns, ACTIVATION=activation, ADDS=residual is not None,
+        _finish, (parts(rows, height), parts(width, columns)), products, bias, out, rows, **gating(gate),
+        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None, EARLY=starts_early(products.device),
     )  # fmt: skip
     return out
+
+
+def narrowed(inputs: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous. PyTorch's own kernel would keep the next product from starting early."""
+    return inputs.contiguous() if inputs.dtype == dtype else finished(inputs.contiguous(), None, None, None, dtype)
+
+
+def gating(gate: Gate | None) -> dict[str, object]:
+    """The arguments of `gated`."""
+    activation, slope, limit = (gate.activation, gate.slope, gate.limit) if gate else ("none", 0, 0)
+    return {"slope": float(slope), "limit": float(limit), "ACTIVATION": activation}
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _norm(
     inputs, weight, out, num_rows, epsilon,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ADDS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < num_rows) & (column < WIDTH)
@@ -66,7 +78,7 @@ def _norm(
 
 
 @triton.jit
-def _gated(values, gates, slope, limit, ACTIVATION: tl.constexpr):
+def gated(values, gates, slope, limit, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x = silu(gates) * values
     elif ACTIVATION == "gelu":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
@@ -93,7 +105,9 @@ def _biased(products, bias, row_start, column, inside):
 def _finish(
     products, bias, out, num_rows, slope, limit,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, ADDS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < num_rows) & (column < WIDTH)
@@ -101,7 +115,7 @@ def _finish(
         x = _biased(products, bias, WIDTH * row, column, inside)
     else:
         gates = _biased(products, bias, 2 * WIDTH * row, column, inside)
-        x = _gated(_biased(products, bias, 2 * WIDTH * row, WIDTH + column, inside), gates, slope, limit, ACTIVATION)
+        x = gated(_biased(products, bias, 2 * WIDTH * row, WIDTH + column, inside), gates, slope, limit, ACTIVATION)
     if ADDS:
         x += tl.load(out + row * WIDTH + column, inside, 0.0)
     tl.store(out + row * WIDTH + column, x, inside)
