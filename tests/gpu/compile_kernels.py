@@ -21,7 +21,6 @@ from foredraft.ops.cuda import (
     attention,
     convolution,
     delta,
-    launch,
     linear,
     plans,
     product,
@@ -51,7 +50,7 @@ from foredraft.ops.weight import Weight
 
 SMALL_CARDS, LARGE_CARDS, ROCM = (86, 89), (80, 90), "gfx942"
 THOROUGH = "--thorough" in sys.argv
-OPTIONS = ("num_warps", "num_stages", "launch_pdl", "enable_fp_fusion")
+OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, ROCM: 64}
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -60,8 +59,6 @@ def launches_of(action, card):
     """The distinct ones, each as its kernel's source and its options."""
     found = {}
     tiles.shared_bytes_of = lambda _: SHARED_KIB[card] << 10
-    torch.cuda.get_device_capability = lambda _: (0, 0) if card == ROCM else divmod(card, 10)
-    launch.starts_early.cache_clear()
 
     def note(kernel, *arguments, grid, warmup, **named):
         options = {key: named.pop(key) for key in OPTIONS if key in named}

@@ -14,8 +14,6 @@ from foredraft.ops.cuda.launch import (
     launch,
     parts,
     power_of_two,
-    starts_early,
-    take_turn,
     tile_height,
 )
 from foredraft.ops.cuda.storing import store
@@ -28,7 +26,6 @@ _NO_FORK = tl.constexpr(NO_FORK)
 _TASK_SIZE = tl.constexpr(len(Task._fields))
 _PARTS_AT_ONCE = tl.constexpr(1 if INTERPRETED else 8)  # whose loads are under way together
 _WANTED_PROGRAMS = 1 if INTERPRETED else 256
-_STAGES = 2
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a stretch in which a row sees nothing gives no NaN
 _LEAST_LANES = 16  # of a product's tile
 _MOST_LANES = 64
@@ -75,16 +72,14 @@ class CudaCacheLayer:
             STRIDE=qkv.stride(0), HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=size, VALUE_SIZE=self.values.shape[3],
             CHANNELS=channels, TILE_ROWS=views.tile_rows, TILE_HEADS=tile_heads,
             ENTRIES=PAGE_SIZE if head_bytes <= _WHOLE_PAGE_HEAD_BYTES else PAGE_SIZE // 2,
-            EARLY=starts_early(qkv.device),
-            num_warps=4 if size <= 128 else 8, num_stages=_STAGES if is_roomy else 1, enable_fp_fusion=False,
+            num_warps=4 if size <= 128 else 8, num_stages=2 if is_roomy else 1, enable_fp_fusion=False,
         )  # fmt: skip
         out = qkv.new_empty((len(qkv), heads * size))
         count = len(qkv) * heads
         height = tile_height(256, 8 * channels)
         launch(
             _merge, (parts(count, height),), sums, weights, scoring.sinks, views.table, out, count,
-            HEADS=heads, HEAD_SIZE=size, CHANNELS=channels, LANES=height, EARLY=starts_early(qkv.device),
-            enable_fp_fusion=False,
+            HEADS=heads, HEAD_SIZE=size, CHANNELS=channels, LANES=height, enable_fp_fusion=False,
         )  # fmt: skip
         return out
 
@@ -122,7 +117,7 @@ def _attend(
     qkv, keys, values, table, sums_out, weights_out, scale,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr, CHANNELS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr,
-    ENTRIES: tl.constexpr, EARLY: tl.constexpr,
+    ENTRIES: tl.constexpr,
 ):  # fmt: skip
     """The query heads that share a key head lie side by side with a tile's rows, so each page is loaded once."""
     LANES: tl.constexpr = TILE_ROWS * TILE_HEADS
@@ -132,7 +127,6 @@ def _attend(
     kv_head = tl.program_id(0) % KV_HEADS
     member = tl.program_id(0) // KV_HEADS * TILE_HEADS + lane % TILE_HEADS
     head = kv_head * (HEADS // KV_HEADS) + member
-    take_turn(EARLY)
     tasks = table + tl.load(table + 1)
     for number in range(tl.program_id(1), tl.load(table), tl.num_programs(1)):
         task = tasks + _TASK_SIZE * number
@@ -186,12 +180,11 @@ def _attend(
 @triton.jit(do_not_specialize=["count"])
 def _merge(
     sums_in, weights_in, sinks, table, out, count,
-    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """A sink is one more part, with no value. A padding row has no parts, and comes out as zeros."""
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     channel = tl.arange(0, CHANNELS)[None, :]
-    take_turn(EARLY)
     first_part = tl.load(table + _HEADER + 4 * (lane // HEADS) + 2, lane < count, 0).to(tl.int64)
     num_parts = tl.load(table + _HEADER + 4 * (lane // HEADS) + 3, lane < count, 0)
     peak, total, sums = _nothing(LANES, 1, CHANNELS)

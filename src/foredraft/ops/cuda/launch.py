@@ -1,6 +1,5 @@
 """What all kernels share. Under Triton's interpreter they run on the CPU, for tests without a GPU."""
 
-import functools
 import os
 from typing import Any
 
@@ -23,8 +22,6 @@ _WIDENS_OPERANDS = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """On the GPU of the first argument. The interpreter computes masked lanes too, and would warn of them."""
     device = arguments[0].device
-    if constants.get("EARLY"):
-        constants["launch_pdl"] = True
     with torch.cuda.device(device) if arguments[0].is_cuda else np.errstate(all="ignore"):
         try:
             kernel[grid](*arguments, **constants)
@@ -33,17 +30,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
                 f"this model's sizes need {error.required:,} of the GPU's {error.name}, which has {error.limit:,}; "
                 "use --backend torch"
             ) from error
-
-
-@functools.cache
-def starts_early(device: torch.device) -> bool:
-    """A kernel's `EARLY`: whether it may start before the one ahead of it has ended, as from Hopper on.
-
-    Such a kernel calls `await_earlier` before it touches anything but weights, and before it returns.
-    """
-    if INTERPRETED or torch.version.hip or not hasattr(tl.extra.cuda, "gdc_wait"):
-        return False
-    return torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -57,25 +43,6 @@ def tile_height(count: int, width: int) -> int:
 
 def parts(size: int, part: int) -> int:
     return -(-size // part)
-
-
-@triton.jit
-def admit_later(EARLY: tl.constexpr):
-    if EARLY:
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def await_earlier(EARLY: tl.constexpr):
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def take_turn(EARLY: tl.constexpr):
-    """For a short kernel. The next product can then fetch its weights, while memory would otherwise stand idle."""
-    admit_later(EARLY)
-    await_earlier(EARLY)
 
 
 @triton.jit

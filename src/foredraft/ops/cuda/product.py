@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft.ops.cuda import tiles
-from foredraft.ops.cuda.launch import add_product, admit_later, await_earlier, launch, parts, power_of_two, starts_early
+from foredraft.ops.cuda.launch import add_product, launch, parts, power_of_two
 from foredraft.ops.cuda.planes import Planes
-from foredraft.ops.cuda.rowwise import finished, gated, gating, narrowed
+from foredraft.ops.cuda.rowwise import finished, gated, gating
 from foredraft.ops.cuda.widening import dequantised, from_planes, operands
 from foredraft.ops.formats import BLOCK_FORMATS, Format
 from foredraft.ops.protocol import Gate
@@ -66,7 +66,7 @@ def _tiled(
     gate: Gate | None,
     grouping: Grouping | None,
 ) -> Tensor:
-    inputs = narrowed(inputs, weight.format.dtype)
+    inputs = inputs.to(weight.format.dtype).contiguous()
     num_experts = len(grouping.starts) - 1 if grouping else 1
     rows = len(grouping.order) if grouping else len(inputs)
     if grouping:
@@ -77,29 +77,15 @@ def _tiled(
     order, starts = (grouping.order, grouping.starts) if grouping else (None, None)
     width = weight.num_rows // (2 if gate else 1)
     out = inputs.new_empty((rows, width), dtype=torch.float32) if residual is None else residual.contiguous()
-    stored = operands(weight)
-    early = starts_early(inputs.device)
-    ahead = tiles.bytes_ahead(stored["values"]) if early and num_tiles == 1 and not grouping else 0
     launch(
         _multiply, (num_tiles, parts(weight.num_rows, tile.columns)),
-        inputs, biases, out, order, starts, rows, **stored, **gating(gate), ADDS=residual is not None,
+        inputs, biases, out, order, starts, rows, **operands(weight), **gating(gate), ADDS=residual is not None,
         WIDTH=weight.num_rows, DEPTH=inputs.shape[1], GROUP=weight.format.group_size,
         EXPERTS=num_experts, EXPERT_LANES=power_of_two(num_experts), CHOICES=rows // len(inputs),
         ROWS=tile.rows, COLUMNS=tile.columns, STEP=tile.step, TURNED=weight.format.is_quantised,
-        EARLY=early, AHEAD=ahead, STRIDE=stored["values"].shape[-1],
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def _fetch_ahead(starts, AHEAD: tl.constexpr):
-    """Asks the L2 cache for the first bytes of each row. Four threads share a row, so that none repeats another."""
-    pieces = starts.to(tl.int64)[:, None] + tl.arange(0, 4)[None, :] * (AHEAD // 4)
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
-        [pieces, tl.full(pieces.shape, AHEAD // 4, tl.int32)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -111,7 +97,6 @@ def _multiply(
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_LANES: tl.constexpr, CHOICES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, TURNED: tl.constexpr,
-    EARLY: tl.constexpr, AHEAD: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
     tile = tl.program_id(0)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -119,9 +104,6 @@ def _multiply(
     weight_row = tl.minimum(column, WIDTH - 1).to(tl.int64)
     if ACTIVATION != "none":  # a gate lies beside its value
         weight_row = weight_row // 2 + weight_row % 2 * (WIDTH // 2)
-    if AHEAD:
-        _fetch_ahead(values + weight_row * STRIDE, AHEAD)
-    await_earlier(EARLY)
     if order is None:
         row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
         live = row < num_rows
@@ -157,7 +139,6 @@ def _multiply(
             )
         w = w.to(x.dtype)
         sums = add_product(w, tl.trans(x), sums) if TURNED else add_product(x, tl.trans(w), sums)
-    admit_later(EARLY)
     if TURNED:
         sums = tl.trans(sums)
     if biases is not None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foredraft.ops.cuda.launch import launch, parts, power_of_two, silu, starts_early, take_turn, tile_height
+from foredraft.ops.cuda.launch import launch, parts, power_of_two, silu, tile_height
 from foredraft.ops.protocol import Gate, Norm
 
 _MOST_COLUMNS = 1024
@@ -23,7 +23,7 @@ def normed(inputs: Tensor, norm: Norm, dtype: torch.dtype = torch.float32, resid
     height = tile_height(64, columns)
     launch(
         _norm, (parts(runs, height),), inputs.contiguous(), norm.weight, out, runs, norm.epsilon,
-        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None, EARLY=starts_early(inputs.device),
+        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None,
     )  # fmt: skip
     return out
 
@@ -43,14 +43,9 @@ def finished(
     height = tile_height(64, columns)
     launch(
         _finish, (parts(rows, height), parts(width, columns)), products, bias, out, rows, **gating(gate),
-        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None, EARLY=starts_early(products.device),
+        WIDTH=width, ROWS=height, COLUMNS=columns, ADDS=residual is not None,
     )  # fmt: skip
     return out
-
-
-def narrowed(inputs: Tensor, dtype: torch.dtype) -> Tensor:
-    """Contiguous. PyTorch's own kernel would keep the next product from starting early."""
-    return inputs.contiguous() if inputs.dtype == dtype else finished(inputs.contiguous(), None, None, None, dtype)
 
 
 def gating(gate: Gate | None) -> dict[str, object]:
@@ -63,9 +58,7 @@ def gating(gate: Gate | None) -> dict[str, object]:
 def _norm(
     inputs, weight, out, num_rows, epsilon,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ADDS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
-    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < num_rows) & (column < WIDTH)
@@ -105,9 +98,7 @@ def _biased(products, bias, row_start, column, inside):
 def _finish(
     products, bias, out, num_rows, slope, limit,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, ADDS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
-    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < num_rows) & (column < WIDTH)

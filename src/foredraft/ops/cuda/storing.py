@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foredraft.core.batch import PAGE_SIZE
-from foredraft.ops.cuda.launch import launch, parts, power_of_two, starts_early, take_turn, tile_height
+from foredraft.ops.cuda.launch import launch, parts, power_of_two, tile_height
 from foredraft.ops.protocol import HeadNorms
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -27,7 +27,7 @@ def store(
         qkv, None if rotation is None else rotation.contiguous(), keys, values, slots, *weights, count,
         STRIDE=qkv.stride(0), HEADS=all_heads - 2 * own_kv_heads, KV_HEADS=own_kv_heads, HEAD_SIZE=size,
         VALUE_SIZE=values.shape[3], CHANNELS=channels, HALF=0 if rotation is None else rotation.shape[1] // 2,
-        NORMS_VALUES=bool(norms and norms.values), LANES=height, EARLY=starts_early(qkv.device),
+        NORMS_VALUES=bool(norms and norms.values), LANES=height,
     )  # fmt: skip
 
 
@@ -36,9 +36,8 @@ def _store(
     qkv, rotation, keys, values, slots, query_norm, key_norm, epsilon, count,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr, CHANNELS: tl.constexpr, HALF: tl.constexpr, NORMS_VALUES: tl.constexpr,
-    LANES: tl.constexpr, EARLY: tl.constexpr,
+    LANES: tl.constexpr,
 ):  # fmt: skip
-    take_turn(EARLY)
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)[:, None]
     row = lane // (HEADS + 2 * KV_HEADS)
     head = lane % (HEADS + 2 * KV_HEADS)

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import torch
 import triton
-from torch import Tensor
 
 from foredraft.ops.cuda.launch import INTERPRETED
 from foredraft.ops.formats import Format
 
-BYTES_AHEAD = 16 << 20
 _LEAST_STEP = 32
 _MOST_NARROW_WIDTH = 8192
 
@@ -66,8 +64,3 @@ def of_matrix(rows: int, width: int, format: Format, device: torch.device) -> Ti
 def shared_bytes_of(device: torch.device) -> int:
     """That one program may have."""
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
-
-
-def bytes_ahead(values: Tensor) -> int:
-    row_bytes = values[0].nbytes
-    return 0 if row_bytes % 16 else min(row_bytes, BYTES_AHEAD // min(len(values), 8192)) // 512 * 512
