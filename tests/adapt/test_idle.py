@@ -162,8 +162,8 @@ def test_the_fits_gradient_steps_are_kept_if_they_win_and_go_on_after_a_restart(
     assert changed >= {"fc.weight", "lm_head.weight", "embed_tokens.weight", "layers.1.mlp.up_proj.weight"}
 
 
-@pytest.mark.parametrize("is_damaged", [False, True])
-def test_a_restart_takes_up_the_saved_regression(twin, no_polishing, monkeypatch, is_damaged):
+@pytest.mark.parametrize("state", ["sound", "damaged", "of another version"])
+def test_a_restart_takes_up_the_saved_regression(twin, no_polishing, monkeypatch, state):
     start(twin).work(never)
     uninterrupted = fitted_weights(twin)
     shutil.rmtree(shelf_of(twin).fitted)
@@ -171,12 +171,14 @@ def test_a_restart_takes_up_the_saved_regression(twin, no_polishing, monkeypatch
     idle = start(twin)
     assert idle.work(lambda seconds: saved.exists())
     idle._pieces.close()
-    if is_damaged:
+    if state == "damaged":
         saved.write_bytes(b"no tensors")
+    elif state == "of another version":
+        monkeypatch.setattr(idle_module, "__version__", "99")
     fits, fit = [], idle_module.fit
     monkeypatch.setattr(idle_module, "fit", lambda *given: fits.append(given) or fit(*given))
     start(twin).work(never)
-    assert len(fits) == is_damaged
+    assert len(fits) == (state != "sound")
     assert all(tensor.equal(uninterrupted[name]) for name, tensor in fitted_weights(twin).items())
 
 

@@ -6,21 +6,24 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from foredraft import __version__
 from foredraft.adapt.fitting import Fitted, fit, fitted_config, require_fitting_memory
 from foredraft.adapt.keeping import took
-from foredraft.adapt.pieces import Pieces, within
+from foredraft.adapt.pieces import Pieces, in_background, within
 from foredraft.adapt.polishing import polish
 from foredraft.adapt.reading import Reading
-from foredraft.adapt.samples import load_group, save_groups
+from foredraft.adapt.samples import load_group, read_note, save_groups
 from foredraft.adapt.saving import save_drafter
 from foredraft.adapt.source import is_source
 from foredraft.adapt.tuning import Tuning
 from foredraft.checkpoints.lora.opening import open_target
 from foredraft.core.batch import PAGE_SIZE
+from foredraft.core.cache_entries import digest
 from foredraft.core.errors import CheckpointError, ForedraftError, RankError, TrainingError
 from foredraft.core.memory import available_bytes, format_bytes, trim_heap
 from foredraft.drafters.dspark import DSparkSpec
@@ -177,7 +180,9 @@ class IdleWork:
         return num_cached > _MOST_FORGOTTEN_TOKENS and self._waited_seconds < _SECONDS_UNTIL_LEFT
 
     def _make(self, states: Path, folder: Path) -> Pieces[None]:
-        require_fitting_memory(self._spec)
+        regression = states / "regression.safetensors"
+        if not regression.exists():
+            require_fitting_memory(self._spec)
         reading = self._reading(states)
         noted = None
         for _ in reading.read(self._rows_at_once()):
@@ -189,7 +194,7 @@ class IdleWork:
                 )
                 noted = percent
             yield
-        fitted = yield from self._regression(reading, states / "regression.safetensors")
+        fitted = yield from self._regression(reading, regression)
         self._tell("fitting a drafter while idle: the last steps")
         trim_heap()
         polishing = polish(self._loaded, self._spec, fitted, reading, states, self._rows_at_once(), self._is_wanted)
@@ -198,13 +203,13 @@ class IdleWork:
         yield from save_drafter(folder, fitted.checkpoint(), self._config.fields, Format.INT8)
 
     def _regression(self, reading: Reading, path: Path) -> Pieces[Fitted]:
-        require_fitting_memory(self._spec)  # the KV cache may have grown meanwhile
-        if path.exists():
-            with suppress(TrainingError):  # it is damaged
+        mark = digest([__version__, self._config.fields])
+        with suppress(TrainingError):  # it is damaged
+            if path.exists() and read_note(path) == mark:
                 return Fitted.of_checkpoint(load_group(path, "fitted"))
+        require_fitting_memory(self._spec)  # the KV cache may have grown meanwhile
         fitted = yield from fit(self._loaded, self._spec, reading)
-        save_groups(path, {"fitted": fitted.checkpoint()}, "")
-        yield
+        yield from in_background(partial(save_groups, path, {"fitted": fitted.checkpoint()}, mark))
         return fitted
 
     def _reading(self, folder: Path) -> Reading:

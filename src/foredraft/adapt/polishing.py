@@ -78,9 +78,12 @@ def _stored_replies(folder: Path) -> SampleStore:
 def _write_replies(
     loaded: Loaded, spec: DSparkSpec, prompts: Sequence[list[int]], rows_at_once: int, store: SampleStore
 ) -> Pieces[None]:
+    num_asked = store.note.get("num_asked", 0)
+    if num_asked >= len(prompts):
+        return
     target = loaded.target
     recorder = Recorder([*spec.taps, target.spec.num_layers], STORED_DTYPE)
-    length = min(max(map(len, prompts), default=0) + (_REPLY.max_tokens or 0), target.spec.context_length)
+    length = min(max(map(len, prompts)) + (_REPLY.max_tokens or 0), target.spec.context_length)
     shape = target.cache_shape
     config = EngineConfig(
         max_model_len=length,
@@ -90,7 +93,7 @@ def _write_replies(
         prefix_cache_bytes=pages_for(length) * (shape.full_page_bytes + shape.sliding_page_bytes),
     )
     engine = replace(loaded, config=config, drafters=[recorder], draft_tokens=0, planned=False).engine()
-    for start in range(store.note.get("num_asked", 0), len(prompts), _REPLIES_AT_ONCE):
+    for start in range(num_asked, len(prompts), _REPLIES_AT_ONCE):
         end = start + _REPLIES_AT_ONCE
         if written := (yield from _answer(engine, recorder, prompts[start:end])):
             store.add(written, {"num_asked": end})
