@@ -61,7 +61,8 @@ def test_each_nodes_children_are_the_references_best_after_its_path(tiny_llama, 
 
 @pytest.mark.parametrize("least_chance", [None, 0.01])
 @pytest.mark.parametrize("temperatures", [(0, 0, 0), (0.7, 0, 1.2)])
-def test_filling_all_levels_at_once_gives_the_drafts_of_extending_each(least_chance, temperatures):
+def test_filling_all_levels_at_once_gives_the_drafts_of_extending_each(least_chance, temperatures, monkeypatch):
+    monkeypatch.setattr("foredraft.drafters.chains._SCORES_AT_ONCE", 300)
     sampler, ids = Sampler(CpuOps(1), 200, coupled=True), np.arange(0, 200, 2)
     queries = [
         DraftQuery(id, [1] * (3 + id), [], depth, Rules(SamplingParams(temperature=heat, seed=id), 0))

@@ -200,6 +200,12 @@ def largest_tiles():
     race.race(torch.ones(2, 151936), np.ones(2, np.uint64))
 
 
+def tallest_dense_tiles():
+    dense(Format.BF16, 1024)
+    layer = linear.CudaLinear(HOST, [matrix_in(Format.BF16)] * 2, [torch.ones(512)] * 2, None, SILU)
+    layer(torch.empty(1024, 512))
+
+
 def other_tiles():
     for dtype, size, rows, heads in itertools.product(FLOATS, (64, 256, 512), (1, 16), (2, 32)):
         attend(heads, 2, size, rows, dtype)
@@ -219,4 +225,5 @@ if __name__ == "__main__":
     report_all(published_shapes, LARGE_CARDS, whole=True)
     report_all(variants, cards if THOROUGH else SMALL_CARDS[:1], whole=True)
     report_all(largest_tiles, cards, whole=THOROUGH)
+    report_all(tallest_dense_tiles, (*SMALL_CARDS[:1], ROCM), whole=True)
     report_all(other_tiles, SMALL_CARDS + LARGE_CARDS if THOROUGH else (), whole=False)

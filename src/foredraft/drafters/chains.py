@@ -11,6 +11,8 @@ from foredraft.ops.protocol import Floats, Ids
 from foredraft.sampling.draw import Draw
 from foredraft.sampling.sampler import Sampler
 
+_SCORES_AT_ONCE = 1 << 18  # the sampler makes several copies of them
+
 
 def blind_draws(queries: Sequence[DraftQuery]) -> list[Draw]:
     """Of each token that each query wants. Unless its rules adjust the logits, a draw depends only on its depth."""
@@ -52,24 +54,28 @@ class Chains:
         """`logits` has a row for each active query. `token_ids` names its columns, for all rows or for each."""
         draws = [Draw(self.queries[i].rules, self.queries[i].tokens, self._tokens[i]) for i in self._active]
         scores, token_ids = self.sampler.candidates(logits, token_ids)
-        tokens, probabilities = self.sampler.propose(scores, draws, token_ids)
-        for row, index in enumerate(self._active):
-            self._tokens[index].append(tokens[row])
-            if probabilities is not None:
-                self._probabilities[index].append(probabilities[row])
+        self._append(self._active, *self.sampler.propose(scores, draws, token_ids))
 
     def fill(self, logits: Tensor, token_ids: Ids | None) -> None:
         """All steps at once, from a row for each of `blind_draws`."""
         greedy = not any(query.rules.temperature for query in self.queries)
         scores, token_ids = self.sampler.candidates(logits, token_ids, only_best=greedy)
-        tokens, probabilities = self.sampler.propose(scores, blind_draws(self.queries), token_ids)
-        for index, rows in enumerate(itertools.starmap(slice, itertools.pairwise(slot_starts(self.queries)))):
-            self._tokens[index] = tokens[rows]
-            if probabilities is not None:
-                self._probabilities[index] = list(probabilities[rows])
+        draws = blind_draws(self.queries)
+        owners = [index for index, query in enumerate(self.queries) for _ in range(query.max_tokens)]
+        num_rows = max(1, _SCORES_AT_ONCE // scores.shape[1])
+        for start in range(0, len(draws), num_rows):
+            rows = slice(start, start + num_rows)
+            ids = token_ids[rows] if token_ids is not None and token_ids.ndim == 2 else token_ids
+            self._append(owners[rows], *self.sampler.propose(scores[rows], draws[rows], ids))
 
     def drafts(self) -> list[Draft]:
         return [
             Draft(tokens, chain_parents(len(tokens)), probabilities or None)
             for tokens, probabilities in zip(self._tokens, self._probabilities, strict=True)
         ]
+
+    def _append(self, owners: Sequence[int], tokens: Sequence[int], probabilities: Floats | None) -> None:
+        for row, index in enumerate(owners):
+            self._tokens[index].append(tokens[row])
+            if probabilities is not None:
+                self._probabilities[index].append(probabilities[row])

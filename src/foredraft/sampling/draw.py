@@ -54,7 +54,7 @@ class Rules:
 
 
 def _keeps_only_the_best(params: SamplingParams) -> bool:
-    """Such a request is greedy. Were it sampled, it would vary wherever logits tie, as a GPU's often do."""
+    """Such a request is greedy. Were it sampled, it would vary wherever logits tie, as those in bf16 often do."""
     return params.top_k == 1 or params.top_p == 0 or params.min_p == 1 or params.temperature < _LEAST_TEMPERATURE
 
 

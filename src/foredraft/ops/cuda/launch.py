@@ -21,8 +21,7 @@ _WIDENS_OPERANDS = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """On the GPU of the first argument. The interpreter computes masked lanes too, and would warn of them."""
-    device = arguments[0].device
-    with torch.cuda.device(device) if arguments[0].is_cuda else np.errstate(all="ignore"):
+    with torch.cuda.device(arguments[0].device) if arguments[0].is_cuda else np.errstate(all="ignore"):
         try:
             kernel[grid](*arguments, **constants)
         except OutOfResources as error:

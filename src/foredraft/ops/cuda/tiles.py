@@ -55,8 +55,8 @@ def of_matrix(rows: int, width: int, format: Format, device: torch.device) -> Ti
         return of_experts(rows)
     table = _NARROW if width <= _MOST_NARROW_WIDTH else _WIDE
     tile = table[min((most for most in table if rows <= most), default=max(table))]
-    while tile.shared_bytes > shared_bytes_of(device) and tile.step > _LEAST_STEP:
-        tile = tile._replace(step=tile.step // 2)
+    while tile.shared_bytes > shared_bytes_of(device):
+        tile = tile._replace(step=tile.step // 2) if tile.step > _LEAST_STEP else tile._replace(stages=tile.stages - 1)
     return tile
 
 

@@ -3,6 +3,7 @@
 A row's sum must not depend on the rest of its pass. So a sequence is cut into stretches at fixed places, each stretch
 is summed by itself, and the sums are folded from left to right. A task takes one stretch, or a row's first few. A row
 on a side branch has tasks of its own from the fork's stretch on, which read its ancestors as if they lay in a chain.
+Only where a window is shorter than the branch does that give another order than plain decoding has.
 """
 
 import itertools
@@ -26,17 +27,19 @@ HEADER = 2
 
 _NARROW_TILE, _WIDE_TILE = 4, 16
 _WANTED_TASKS = {_NARROW_TILE: 32, _WIDE_TILE: 16}  # with a program for each key head, they fill a GPU
-_MOST_SPREAD_PARTS = 2048  # it bounds the memory of the partial sums
+_MOST_SPREAD_PARTS = 2048  # every pass has room for so many partial sums, so that their number needs no new graph
 _LEAST_TABLE = 4096
 _STRETCHES_PER_DOUBLING = 16
+_LONGEST_STRETCH = 1024  # one program walks it, for a sliding window and for each row on a side branch
+_LAST_STRETCH_START = 1 << 22
 
 
 def _stretch_starts() -> list[int]:
     starts = [0]
-    while starts[-1] < NO_FORK:
+    while starts[-1] < _LAST_STRETCH_START:
         power = 1 << starts[-1].bit_length() >> 1
-        starts.append(starts[-1] + max(2 * PAGE_SIZE, power // _STRETCHES_PER_DOUBLING))
-    return starts
+        starts.append(starts[-1] + max(2 * PAGE_SIZE, min(power // _STRETCHES_PER_DOUBLING, _LONGEST_STRETCH)))
+    return [*starts, NO_FORK]
 
 
 _STRETCH_STARTS = _stretch_starts()
