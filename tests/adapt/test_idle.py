@@ -16,6 +16,7 @@ from foredraft.adapt import polishing, reading, rounds
 from foredraft.adapt.idle import IdleWork
 from foredraft.adapt.verdict import Win
 from foredraft.core.config import EngineConfig
+from foredraft.drafters import selection
 from foredraft.drafters.shelf import Shelf
 from foredraft.engine.loading import load
 from foredraft.server.process.loop import EngineLoop
@@ -162,7 +163,7 @@ def test_the_fits_gradient_steps_are_kept_if_they_win_and_go_on_after_a_restart(
     assert changed >= {"fc.weight", "lm_head.weight", "embed_tokens.weight", "layers.1.mlp.up_proj.weight"}
 
 
-@pytest.mark.parametrize("state", ["sound", "damaged", "of another version"])
+@pytest.mark.parametrize("state", ["sound", "damaged", "of another bundle"])
 def test_a_restart_takes_up_the_saved_regression(twin, no_polishing, monkeypatch, state):
     start(twin).work(never)
     uninterrupted = fitted_weights(twin)
@@ -173,8 +174,8 @@ def test_a_restart_takes_up_the_saved_regression(twin, no_polishing, monkeypatch
     idle._pieces.close()
     if state == "damaged":
         saved.write_bytes(b"no tensors")
-    elif state == "of another version":
-        monkeypatch.setattr(idle_module, "__version__", "99")
+    elif state == "of another bundle":
+        (selection.BUNDLED_FOLDER / "model.safetensors").touch()
     fits, fit = [], idle_module.fit
     monkeypatch.setattr(idle_module, "fit", lambda *given: fits.append(given) or fit(*given))
     start(twin).work(never)

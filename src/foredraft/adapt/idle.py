@@ -11,7 +11,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from foredraft import __version__
 from foredraft.adapt.fitting import Fitted, fit, fitted_config, require_fitting_memory
 from foredraft.adapt.keeping import took
 from foredraft.adapt.pieces import Pieces, in_background, within
@@ -25,7 +24,9 @@ from foredraft.checkpoints.lora.opening import open_target
 from foredraft.core.batch import PAGE_SIZE
 from foredraft.core.cache_entries import digest
 from foredraft.core.errors import CheckpointError, ForedraftError, RankError, TrainingError
+from foredraft.core.files import stamps
 from foredraft.core.memory import available_bytes, format_bytes, trim_heap
+from foredraft.drafters import selection
 from foredraft.drafters.dspark import DSparkSpec
 from foredraft.drafters.selection import Origin, select_drafters
 from foredraft.drafters.shelf import Shelf
@@ -203,7 +204,7 @@ class IdleWork:
         yield from save_drafter(folder, fitted.checkpoint(), self._config.fields, Format.INT8)
 
     def _regression(self, reading: Reading, path: Path) -> Pieces[Fitted]:
-        mark = digest([__version__, self._config.fields])
+        mark = digest([stamps(sorted(selection.BUNDLED_FOLDER.iterdir())), self._config.fields])
         with suppress(TrainingError):  # it is damaged
             if path.exists() and read_note(path) == mark:
                 return Fitted.of_checkpoint(load_group(path, "fitted"))
