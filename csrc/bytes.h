@@ -40,11 +40,13 @@ inline void store_bytes(std::int8_t* target, Ints lanes);
 inline std::int32_t largest_lane(Ints lanes);
 
 // The four inputs of a step, in every lane.
-inline Bytes step_of(const InputGroup& input, Index step) {
+inline Bytes step_of(const std::int8_t* values, Index step) {
   std::int32_t four;
-  __builtin_memcpy(&four, input.values + 4 * step, sizeof four);
+  __builtin_memcpy(&four, values + 4 * step, sizeof four);
   return (Bytes)(four + Ints{});
 }
+
+inline Bytes step_of(const InputGroup& input, Index step) { return step_of(input.values, step); }
 
 // Adds some steps of a group to the sums of each row and half of the panel.
 template <Dots Kind, int Rows>

@@ -13,12 +13,14 @@ namespace {
 constexpr int kRowsAtOnce = 2;  // enough independent sums to hide the dot product's latency
 
 // Some rows' inputs, against some groups of one panel that begin with a block.
-struct GroupRun {
+template <class Input>
+struct RunOf {
   const char* blocks;
-  const InputGroup* inputs;  // [groups, input_stride], each beginning with these rows
-  Pair* sums;                // [rows]
+  const Input* inputs;  // [groups, input_stride], each beginning with these rows
+  Pair* sums;           // [rows]
   Index rows, groups, input_stride, groups_per_block;
 };
+using GroupRun = RunOf<InputGroup>;
 
 // One group of a panel.
 template <Format F>
@@ -41,12 +43,12 @@ struct Group {
 };
 
 // Six-bit steps cost less when a whole block's are unpacked at once.
-template <Format F, bool ByBlock = layout_of(F).header == Header::kSixBitSteps, class Body>
-inline __attribute__((always_inline)) void for_each_group(const GroupRun& run, const Body& body) {
+template <Format F, bool ByBlock = layout_of(F).header == Header::kSixBitSteps, class Input, class Body>
+inline __attribute__((always_inline)) void for_each_group(const RunOf<Input>& run, const Body& body) {
   constexpr Layout layout = layout_of(F);
   const Index per_block = layout.header == Header::kZeroPoint ? run.groups_per_block : layout.groups;
   const Index stride = run.input_stride;
-  const InputGroup* inputs = run.inputs;
+  const Input* inputs = run.inputs;
   const char* header = run.blocks;
   for (Index left = run.groups; left > 0; left -= per_block, header = Group<F>{header, per_block}.codes()) {
     SixBitSteps steps;
@@ -112,9 +114,9 @@ class GroupKernel {
     });
   }
 
- private:
+ protected:
   static constexpr Layout kLayout = layout_of(F);
-  static constexpr bool kFillsByte = kLayout.bits == 8 || kLayout.levels == Levels::kIq4;
+  static constexpr bool kFillsByte = kLayout.fills_byte();
   static constexpr Dots kKind = kDots == Dots::kNarrow && kFillsByte ? Dots::kSigned : kDots;
   // What makes the weights unsigned. A sum starts from that many times the negated sum of its inputs.
   static constexpr int kRaise = kKind == Dots::kSigned              ? 0
@@ -124,6 +126,7 @@ class GroupKernel {
   // A narrow sum ends within 16 bits if it has 16 products with weights of up to 16, or 8 with weights of up to 32.
   static constexpr Index kPieces =
       kKind == Dots::kNarrow && kLayout.bits == 5 && kLayout.has_minima() ? 2 : kLayout.parts;
+  static constexpr Index kPieceSteps = kGroupSteps / kPieces;
   static constexpr Index kGroupBytes = Group<F>::kBytes;
 
   static inline __attribute__((always_inline)) Ints start_of(const InputGroup& input, Index piece) {
@@ -136,13 +139,22 @@ class GroupKernel {
   template <int Rows>
   static inline __attribute__((always_inline)) void add(const GroupWeights& weights, const Scales (&scales)[2],
                                                         const InputGroup* inputs, Pair* __restrict sums) {
+    add_pieces<Rows>(scales, inputs, sums, [&](Index piece, Ints(&dots)[Rows][2]) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = start_of(inputs[row], piece);
+      add_dots<kKind, Rows>(weights, inputs, piece * kPieceSteps, kPieceSteps, dots);
+    });
+  }
+
+  // `sum_piece` gives a piece's sums of whole numbers, for each row and half of the panel.
+  template <int Rows, class Input, class SumPiece>
+  static inline __attribute__((always_inline)) void add_pieces(const Scales (&scales)[2], const Input* inputs,
+                                                               Pair* __restrict sums, const SumPiece& sum_piece) {
     Vec products[Rows][2];
 #pragma GCC unroll 2
     for (Index piece = 0; piece < kPieces; ++piece) {
       Ints dots[Rows][2];
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = start_of(inputs[row], piece);
-      add_dots<kKind, Rows>(weights, inputs, piece * kGroupSteps / kPieces, kGroupSteps / kPieces, dots);
+      sum_piece(piece, dots);
 #pragma GCC unroll 8
       for (int index = 0; index < 2 * Rows; ++index) {
         const int row = index / 2, half = index % 2;

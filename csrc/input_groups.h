@@ -58,7 +58,8 @@ inline void quantise_group(const float* source, float limit, InputGroup& group) 
 }
 
 // A row's groups lie `stride` apart. With an order, stored column j takes the input that its entry j names, or zero.
-inline void quantise_row(const float* source, const std::int32_t* order, Index depth, float limit, InputGroup* group,
+template <class Input>
+inline void quantise_row(const float* source, const std::int32_t* order, Index depth, float limit, Input* group,
                          Index stride) {
   for (Index column = 0; column < depth; column += kGroupSize, group += stride) {
     if (!order && column + kGroupSize <= depth) {

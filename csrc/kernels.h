@@ -92,9 +92,13 @@ struct InputGroup {
   std::uint32_t negated_sums[3];  // of its values: all, and each half
 };
 
-// What a group of inputs may take in any converted form. The largest is 16-bit integers with a scale.
-constexpr Index kConvertedFloats = kGroupSize / 2 + 1;
-static_assert(sizeof(InputGroup) <= kConvertedFloats * sizeof(float));
+// The same with the signs apart. Its values are magnitudes, and its sums are those of the negative values alone.
+struct SplitGroup : InputGroup {
+  std::int8_t signs[kGroupSize];  // -1 or 0
+};
+
+// What a group of inputs takes in the largest converted form.
+constexpr Index kConvertedFloats = sizeof(SplitGroup) / sizeof(float);
 
 struct LinearArgs {
   const float* input;         // [rows, depth]

@@ -69,6 +69,8 @@ struct Layout {
            header == Header::kFp32Minima;
   }
 
+  [[gnu::always_inline]] constexpr bool fills_byte() const { return bits == 8 || levels == Levels::kIq4; }
+
   [[gnu::always_inline]] constexpr int centre() const {
     return bits == 8 || has_minima() || levels != Levels::kEven ? 0 : 1 << (bits - 1);
   }

@@ -82,6 +82,7 @@ struct Matrix {
     rest = std::make_shared<const Matrix>(other);
     const auto data_of = [](const std::optional<Floats>& vector) { return vector ? vector->data() : nullptr; };
     prepares_rest = is_quantised(format) && is_quantised(other.format) &&
+                    layout_of(format).fills_byte() == layout_of(other.format).fills_byte() &&
                     largest_input(format) == largest_input(other.format) && data_of(norm) == data_of(other.norm) &&
                     epsilon == other.epsilon && (order && other.order ? *order == *other.order : order == other.order);
   }

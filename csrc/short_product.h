@@ -58,10 +58,12 @@ struct ShortProduct {
   static constexpr bool kHasLoneRow = kStreams > 1;
   static constexpr Index kRows = kTileRows;
   static constexpr Index kRowsInTurn = 4 * kTileRows;  // that meet a span of a panel while it is in L1
+  static constexpr Index kGroupFloats = 1 + kGroupSize / 2;
+  static_assert(kGroupFloats <= kConvertedFloats);
   static constexpr Index kSpanFields = 1 + kSpanSize / 2;
   static constexpr Index kSpanBytes = kSpanFields * kStepBytes<ShortPair>;
 
-  static Index row_floats(Index depth) { return divide_up(depth, kGroupSize) * kConvertedFloats; }
+  static Index row_floats(Index depth) { return divide_up(depth, kGroupSize) * kGroupFloats; }
   static Index row_bytes(Index depth) { return row_floats(depth) * Index(sizeof(float)); }
   static Index steps_from(Index begin, Index depth) { return divide_up(smaller(kSpanSize, depth - begin), 2); }
 

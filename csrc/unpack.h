@@ -33,25 +33,28 @@ inline __attribute__((always_inline)) Bits six_bit_codes(const char* codes, int 
 
 // Each weight's whole number, plus `Raise`.
 template <Format F, int Raise>
-inline __attribute__((always_inline)) void unpack_codes(const char* codes, GroupWeights& weights) {
+inline __attribute__((always_inline)) Bytes unpack_step(const char* codes, int step, int half) {
   constexpr Layout layout = layout_of(F);
   constexpr auto shift = static_cast<std::uint8_t>(Raise - layout.centre());
   using Unsigned = std::uint8_t __attribute__((vector_size(sizeof(Vec))));
+  Bits bits = layout.bits == 8   ? load_field(codes, step, half)
+              : layout.bits == 6 ? six_bit_codes(codes, step, half)
+                                 : load_field(codes, step % 4, half) >> (step / 4 * 4) & 0x0f0f0f0fu;
+  if constexpr (layout.bits == 5) bits |= shifted_left(load_field(codes, 4, half), 4 - step) & 0x10101010u;
+  if constexpr (layout.levels == Levels::kEven) {
+    return (Bytes)((Unsigned)bits + shift);
+  } else {
+    const Bytes levels = table_of(layout.levels == Levels::kIq4 ? kIq4Levels : kMxfp4Levels);
+    return look_up((Bytes)((Unsigned)levels + shift), (Bytes)bits);
+  }
+}
+
+template <Format F, int Raise>
+inline __attribute__((always_inline)) void unpack_codes(const char* codes, GroupWeights& weights) {
 #pragma GCC unroll 8
   for (int step = 0; step < kGroupSteps; ++step) {
 #pragma GCC unroll 2
-    for (int half = 0; half < 2; ++half) {
-      Bits bits = layout.bits == 8   ? load_field(codes, step, half)
-                  : layout.bits == 6 ? six_bit_codes(codes, step, half)
-                                     : load_field(codes, step % 4, half) >> (step / 4 * 4) & 0x0f0f0f0fu;
-      if constexpr (layout.bits == 5) bits |= shifted_left(load_field(codes, 4, half), 4 - step) & 0x10101010u;
-      if constexpr (layout.levels == Levels::kEven) {
-        weights[step][half] = (Bytes)((Unsigned)bits + shift);
-      } else {
-        const Bytes levels = table_of(layout.levels == Levels::kIq4 ? kIq4Levels : kMxfp4Levels);
-        weights[step][half] = look_up((Bytes)((Unsigned)levels + shift), (Bytes)bits);
-      }
-    }
+    for (int half = 0; half < 2; ++half) weights[step][half] = unpack_step<F, Raise>(codes, step, half);
   }
 }
 

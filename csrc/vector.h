@@ -14,7 +14,7 @@ constexpr Index kPrefetchBytes = 6144;  // enough lines in flight to cover the l
 
 inline Index smaller(Index a, Index b) { return a < b ? a : b; }
 inline Index larger(Index a, Index b) { return a > b ? a : b; }
-inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 
 inline Vec splat(float value) { return value - Vec{}; }
 

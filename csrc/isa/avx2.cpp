@@ -25,6 +25,7 @@ inline Ints dot<Dots::kNarrow>(Ints sums, Bytes weights, Bytes inputs) {
 }  // namespace
 }  // namespace foredraft
 
+#include "avx2_tiles.h"
 #include "short_product.h"
 #include "table.h"
 
@@ -34,7 +35,8 @@ inline Bits dot_shorts(Bits sums, Bits left, Bits right) {
   return sums + (Bits)_mm256_madd_epi16((__m256i)left, (__m256i)right);
 }
 
-constexpr KernelTable with_shorts(KernelTable table) {
+constexpr KernelTable with_own_products(KernelTable table) {
+  table.integers = multiply_in_tiles;
   table.rounded_product = rounded_product;
   table.shorts = linear<ShortProduct>;
   return table;
@@ -42,4 +44,4 @@ constexpr KernelTable with_shorts(KernelTable table) {
 }  // namespace
 }  // namespace foredraft
 
-const foredraft::KernelTable foredraft::kAvx2 = with_shorts(kTable);
+const foredraft::KernelTable foredraft::kAvx2 = with_own_products(kTable);

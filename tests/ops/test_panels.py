@@ -46,7 +46,7 @@ def test_a_format_is_multiplied_as_it_is_and_no_row_depends_on_another(format):
             assert torch.equal(linear.rows(range(135)), numbers), isa
             together = linear(inputs)
             assert_near(together, expected)
-            for rows in (1, 2, 3, 8, 13):
+            for rows in (1, 2, 3, 4, 5, 7, 8, 13):
                 assert torch.equal(linear(inputs[-rows:]), together[-rows:]), (isa, rows)
             assert torch.equal(CpuOps(3, isa).pack(weights)(inputs), together), isa
 
@@ -87,7 +87,7 @@ def test_bf16_in_whole_numbers_is_far_finer_than_bf16_and_no_row_depends_on_anot
     assert ((kept - weights) / sizes).abs().max() < 6e-4
     exact, coarse = (each.double() @ weights.double().T for each in (inputs, inputs.bfloat16()))
     assert ((together - exact) / sizes.T).norm() < 0.1 * ((coarse - exact) / sizes.T).norm()
-    for rows in (1, 2, 3, 8, 13):
+    for rows in (1, 2, 3, 4, 5, 7, 8, 13):
         assert torch.equal(linear(inputs[-rows:]), together[-rows:]), rows
     assert torch.equal(CpuOps(3, isa).pack([Weight.of(weights)])(inputs), together)
 
@@ -132,6 +132,15 @@ def test_matrices_of_any_formats_and_orders_give_their_own_bits_in_one_call(isa)
     for weight, part in zip(weights[4:6], parts[4:6], strict=True):
         assert torch.equal(part.rows(range(21)), weight.floats())
         assert_near(part(inputs), TorchOps().pack([weight])(ops.norm(inputs, norm)))
+
+
+@every_isa
+@pytest.mark.parametrize("rows", [1, 5, 30])
+def test_a_matrix_takes_over_no_inputs_that_were_converted_for_another_width_of_codes(isa, rows):
+    ops, inputs = CpuOps(2, isa), torch.randn(rows, 256)
+    formats = [Format.Q6_K, Format.Q8_0, Format.IQ4_NL, Format.Q4_0, Format.Q5_0]
+    weights = [weight_in(format, torch.randn(21, 256)) for format in formats]
+    assert torch.equal(ops.pack(weights)(inputs), torch.cat([ops.pack([weight])(inputs) for weight in weights], dim=1))
 
 
 @every_isa
