@@ -74,7 +74,7 @@ inline __attribute__((always_inline)) Vec add_group(Vec product, const Scales& w
 template <Format F>
 class GroupKernel {
  public:
-  // A group's weights stay in registers while the rows pass, so that they are unpacked once.
+  // A group's weights are unpacked once, and wait in registers, if there are enough, while the rows pass.
   [[gnu::flatten]] static void add_rows(const GroupRun& run) {
     const Index rows = run.rows;
     Pair* const sums = run.sums;

@@ -92,7 +92,7 @@ struct InputGroup {
   std::uint32_t negated_sums[3];  // of its values: all, and each half
 };
 
-// The same with the signs apart. Its values are magnitudes, and its sums are those of the negative values alone.
+// The same with the signs apart, for AVX2's tiles. `values` are magnitudes, and `negated_sums` count only the negative.
 struct SplitGroup : InputGroup {
   std::int8_t signs[kGroupSize];  // -1 or 0
 };

@@ -81,6 +81,7 @@ struct Matrix {
             "only single matrices of one depth, without gates, can follow each other");
     rest = std::make_shared<const Matrix>(other);
     const auto data_of = [](const std::optional<Floats>& vector) { return vector ? vector->data() : nullptr; };
+    // Weights that fill a byte may read their inputs as SplitGroups.
     prepares_rest = is_quantised(format) && is_quantised(other.format) &&
                     layout_of(format).fills_byte() == layout_of(other.format).fills_byte() &&
                     largest_input(format) == largest_input(other.format) && data_of(norm) == data_of(other.norm) &&
