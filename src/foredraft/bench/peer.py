@@ -181,7 +181,8 @@ class PeerRace:
             speedup=_speedup(waves),
             looping_share=sum(_loops(ours.text) or _loops(peer.text) for ours, peer in pairs) / len(pairs),
             speedup_without_loops=_speedup([[own[n] for n in loopless] for own in waves]) if loopless else None,
-            equal_text_share=sum(ours.text == peer.text for ours, peer in pairs) / len(pairs),
+            # Servers differ in how much they keep of the blank lines around a thought.
+            equal_text_share=sum(ours.text.strip() == peer.text.strip() for ours, peer in pairs) / len(pairs),
         )
 
 
